@@ -1,0 +1,181 @@
+//! The one error type.
+
+use std::any::Any;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The result of a tensorferry call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed.
+///
+/// It is cheap to clone, because one failure reaches everything that depends on it. Variants are
+/// matched with `{ .. }` and made with the constructors below.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum Error {
+    /// Text that is not a shape or a layout. `position` is a byte offset.
+    #[error("cannot read the shape at byte {position}: {reason}")]
+    #[non_exhaustive]
+    Parse { position: usize, reason: String },
+
+    /// An argument that can never be right.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    InvalidArgument { reason: String },
+
+    /// Something valid that this library or this device does not do.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Unsupported { reason: String },
+
+    /// A stated limit, such as the largest rank, was passed.
+    #[error("{what} is {found}, but the limit is {limit}")]
+    #[non_exhaustive]
+    LimitExceeded { what: &'static str, found: u64, limit: u64 },
+
+    /// A value has another shape or element type than the call needs.
+    #[error("expected {expected}, but found {found}")]
+    #[non_exhaustive]
+    Mismatch { expected: String, found: String },
+
+    /// A range or an index lies outside its buffer, tuple or dimension.
+    #[error("{what}: {length} at offset {offset} does not fit in {size}")]
+    #[non_exhaustive]
+    OutOfBounds { what: &'static str, offset: u64, length: u64, size: u64 },
+
+    /// A buffer is on another device than the operation.
+    #[error("{what} is on {found}, but is needed on {expected}; move it there with `copy_to`")]
+    #[non_exhaustive]
+    WrongDevice { what: String, expected: String, found: String },
+
+    /// A buffer was used after `delete`.
+    #[error("{what} has been deleted")]
+    #[non_exhaustive]
+    Deleted { what: String },
+
+    /// A buffer that is filled later has not got all its data.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Unfilled { reason: String },
+
+    /// Memory ran out, even after waiting for pending frees and trimming the cache.
+    #[error(
+        "{device} is out of memory: {requested} bytes were asked for, with {in_use} in use{}",
+        limit.map(|limit| format!(" and a limit of {limit}")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    OutOfMemory { device: String, requested: u64, in_use: u64, limit: Option<u64> },
+
+    /// One leaf is larger than the device's largest allocation.
+    #[error(
+        "{requested} bytes exceed the largest allocation on {device}, {largest} bytes; split the array"
+    )]
+    #[non_exhaustive]
+    TooLarge { device: String, requested: u64, largest: u64 },
+
+    /// A device or a whole backend cannot be opened.
+    #[error("{name} is not available: {reason}")]
+    #[non_exhaustive]
+    Unavailable { name: String, reason: String },
+
+    /// The device has failed for good, and so has all its work.
+    #[error("{device} is lost: {reason}")]
+    #[non_exhaustive]
+    DeviceLost { device: String, reason: String },
+
+    /// A driver call failed, and the device is still usable.
+    #[error("{call} failed: {reason}")]
+    #[non_exhaustive]
+    Driver { call: String, reason: String },
+
+    /// A wait ran out of time. The work itself goes on.
+    #[error("not complete after {timeout:?}")]
+    #[non_exhaustive]
+    TimedOut { timeout: Duration },
+
+    /// A kernel, a byte source or a backend panicked.
+    #[error("panicked: {message}")]
+    #[non_exhaustive]
+    Panicked { message: String },
+
+    /// An error from outside this crate, such as a kernel's or a file's.
+    #[error(transparent)]
+    Other(Arc<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// Makes [`Error::InvalidArgument`].
+    pub fn invalid(reason: impl Display) -> Self {
+        Self::InvalidArgument { reason: reason.to_string() }
+    }
+
+    /// Makes [`Error::Unsupported`].
+    pub fn unsupported(reason: impl Display) -> Self {
+        Self::Unsupported { reason: reason.to_string() }
+    }
+
+    /// Makes [`Error::Mismatch`].
+    pub fn mismatch(expected: impl Display, found: impl Display) -> Self {
+        Self::Mismatch { expected: expected.to_string(), found: found.to_string() }
+    }
+
+    /// Makes [`Error::OutOfMemory`]. A backend returns it to have the pool trim and retry; the pool
+    /// fills in the other sizes.
+    pub fn out_of_memory(device: impl Display, requested: u64) -> Self {
+        Self::OutOfMemory { device: device.to_string(), requested, in_use: 0, limit: None }
+    }
+
+    /// Makes [`Error::Unavailable`].
+    pub fn unavailable(name: impl Display, reason: impl Display) -> Self {
+        Self::Unavailable { name: name.to_string(), reason: reason.to_string() }
+    }
+
+    /// Makes [`Error::DeviceLost`]. Once a backend returns it, the device takes no more work.
+    pub fn device_lost(device: impl Display, reason: impl Display) -> Self {
+        Self::DeviceLost { device: device.to_string(), reason: reason.to_string() }
+    }
+
+    /// Makes [`Error::Driver`].
+    pub fn driver(call: impl Display, reason: impl Display) -> Self {
+        Self::Driver { call: call.to_string(), reason: reason.to_string() }
+    }
+
+    /// Makes [`Error::Other`] from any error, or from a message.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into().into())
+    }
+
+    /// Checks that `length` units at `offset` fit in `size`.
+    pub(crate) fn check_bounds(
+        what: &'static str,
+        offset: u64,
+        length: u64,
+        size: u64,
+    ) -> Result<()> {
+        match offset.checked_add(length) {
+            Some(end) if end <= size => Ok(()),
+            _ => Err(Self::OutOfBounds { what, offset, length, size }),
+        }
+    }
+
+    /// Runs code that is not ours, and turns its panic into an error.
+    pub(crate) fn catch<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(code))
+            .unwrap_or_else(|payload| Err(Self::panicked(&*payload)))
+    }
+
+    fn panicked(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self::Panicked { message: message.to_owned() }
+    }
+}
+
+impl From<std::convert::Infallible> for Error {
+    fn from(never: std::convert::Infallible) -> Self {
+        match never {}
+    }
+}

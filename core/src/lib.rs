@@ -1,0 +1,21 @@
+//! The device-independent heart of tensorferry.
+//!
+//! Programs depend on the `tensorferry` package, which re-exports this one. A crate that adds a
+//! backend depends on this one alone and implements [`backend::Backend`].
+
+// Each module uses only those above it.
+mod error;
+
+mod sync;
+
+mod parallel;
+
+pub mod shape;
+
+pub mod relayout;
+
+mod literal;
+
+pub mod backend;
+
+pub use error::{Error, Result};

@@ -1,0 +1,1 @@
+//! Host values, borrowed or owned.

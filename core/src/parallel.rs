@@ -1,0 +1,183 @@
+//! Spreads the parts of one large copy over the machine's cores.
+//!
+//! The caller always works too, and never waits for a helper that has not started. So a busy pool,
+//! or one left behind by `fork`, costs speed and never progress. Helpers spin briefly between
+//! rounds, because the chunks of a staged transfer follow each other within microseconds.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::thread::Thread;
+
+use crate::sync::{Condvar, Mutex, process_generation, spin_until};
+
+/// More threads than this add nothing to a copy that memory bandwidth bounds.
+const DEFAULT_MOST_THREADS: usize = 16;
+
+/// How many threads share a large copy, the caller included. `TENSORFERRY_THREADS` overrides it.
+pub(crate) fn threads() -> usize {
+    static THREADS: LazyLock<usize> = LazyLock::new(|| {
+        let chosen = std::env::var("TENSORFERRY_THREADS").ok().and_then(|text| text.parse().ok());
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        chosen.unwrap_or(cores.min(DEFAULT_MOST_THREADS)).clamp(1, 256)
+    });
+    *THREADS
+}
+
+/// Calls `task` with each of `0..count`, handed out in rising order, and returns when all are done.
+///
+/// Called from inside a task, it runs on that thread alone.
+pub(crate) fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
+    if count < 2 || threads() == 1 || INSIDE.get() || POOL.generation != process_generation() {
+        return (0..count).for_each(task);
+    }
+    // SAFETY: only the lifetime changes. The task is called only for an index below `count`, and
+    // this function does not return or unwind until all of those calls have finished.
+    let task = unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static Task>(task) };
+    let round = Arc::new(Round {
+        task,
+        count,
+        next: AtomicUsize::new(0),
+        left: AtomicUsize::new(count),
+        panic: Mutex::new(None),
+        caller: std::thread::current(),
+    });
+    POOL.publish(&round);
+    INSIDE.set(true);
+    round.work();
+    INSIDE.set(false);
+    POOL.state.lock().rounds.retain(|other| !Arc::ptr_eq(other, &round));
+    while !spin_until(|| round.left.load(Ordering::Acquire) == 0) {
+        std::thread::park();
+    }
+    if let Some(payload) = round.panic.lock().take() {
+        resume_unwind(payload);
+    }
+}
+
+type Task = dyn Fn(usize) + Sync;
+
+thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
+
+struct Round {
+    /// Dangles once `left` is zero.
+    task: *const Task,
+    count: usize,
+    next: AtomicUsize,
+    left: AtomicUsize,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    caller: Thread,
+}
+
+// SAFETY: the pointer is to a `Sync` closure, and the other fields are `Send` and `Sync`.
+unsafe impl Send for Round {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Round {}
+
+impl Round {
+    fn work(&self) {
+        let mut done = 0;
+        loop {
+            let index = self.next.fetch_add(1, Ordering::Relaxed);
+            if index >= self.count {
+                break;
+            }
+            // SAFETY: this index is still counted in `left`, so `for_each` has not returned.
+            let task = unsafe { &*self.task };
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index))) {
+                self.panic.lock().get_or_insert(payload);
+            }
+            done += 1;
+        }
+        if done > 0 && self.left.fetch_sub(done, Ordering::AcqRel) == done {
+            self.caller.unpark();
+        }
+    }
+}
+
+struct Pool {
+    /// Guards the open rounds and the helper counts. No other lock is taken under it.
+    state: Mutex<State>,
+    wake: Condvar,
+    /// Counts the rounds ever published, so that a spinning helper needs no lock.
+    published: AtomicUsize,
+    generation: u32,
+}
+
+#[derive(Default)]
+struct State {
+    rounds: Vec<Arc<Round>>,
+    helpers: usize,
+    asleep: usize,
+}
+
+static POOL: LazyLock<Pool> = LazyLock::new(|| Pool {
+    state: Mutex::default(),
+    wake: Condvar::new(),
+    published: AtomicUsize::new(0),
+    generation: process_generation(),
+});
+
+impl Pool {
+    fn publish(&'static self, round: &Arc<Round>) {
+        let wanted = round.count.min(threads()) - 1;
+        let mut state = self.state.lock();
+        state.rounds.push(round.clone());
+        let missing = wanted.saturating_sub(state.helpers);
+        state.helpers += missing;
+        let to_wake = wanted.saturating_sub(state.helpers - state.asleep);
+        let everyone = to_wake >= state.asleep;
+        self.published.fetch_add(1, Ordering::Release);
+        drop(state);
+        if to_wake > 1 && everyone {
+            self.wake.notify_all();
+        } else {
+            (0..to_wake).for_each(|_| self.wake.notify_one());
+        }
+        for _ in 0..missing {
+            // If no thread can be had, the caller does the work itself.
+            _ = std::thread::Builder::new().name("tf-copy".into()).spawn(|| self.help());
+        }
+    }
+
+    fn help(&self) {
+        INSIDE.set(true);
+        loop {
+            let state = self.state.lock();
+            let seen = self.published.load(Ordering::Acquire);
+            let open = |round: &&Arc<Round>| round.next.load(Ordering::Relaxed) < round.count;
+            let round = state.rounds.iter().find(open).cloned();
+            drop(state);
+            let news = || self.published.load(Ordering::Acquire) != seen;
+            if let Some(round) = round {
+                round.work();
+            } else if !spin_until(news) {
+                let mut state = self.state.lock();
+                state.asleep += 1;
+                while !news() {
+                    state = self.wake.wait(state, None);
+                }
+                state.asleep -= 1;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_index_runs_once_even_when_nested() {
+        let hits: Vec<_> = (0..64 * 8).map(|_| AtomicUsize::new(0)).collect();
+        for_each(64, &|i| for_each(8, &|j| _ = hits[i * 8 + j].fetch_add(1, Ordering::Relaxed)));
+        assert!(hits.iter().all(|hit| hit.load(Ordering::Relaxed) == 1));
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller() {
+        assert!(catch_unwind(|| for_each(16, &|i| assert_ne!(i, 9))).is_err());
+    }
+}

@@ -1,0 +1,1 @@
+//! Copies between two layouts in host memory.
