@@ -19,3 +19,6 @@ mod literal;
 pub mod backend;
 
 pub use error::{Error, Result};
+pub use shape::{
+    ArrayShape, ElementType, Layout, MemorySpace, Shape, ShapeIndex, ShapeTree, Tile, TupleShape,
+};
