@@ -1,1 +1,25 @@
 //! Copies between two layouts in host memory.
+//!
+//! A [`Geometry`] says where the elements of an array lie, and a [`Plan`] joins two of them. To
+//! run, `walk` cuts a range of one side into nests: plain strided loops, free of tiles and padding.
+//! `blocks` runs a nest in cache-sized pieces on several threads, with the `kernels` of this CPU.
+//! Packed elements pass through a small unpacked window, in `packed`.
+//!
+//! Everything takes raw pointers, because the gaps of a strided view may belong to someone else.
+//! No gap is read or written, and no alignment is assumed.
+
+mod blocks;
+mod dense;
+mod geometry;
+mod kernels;
+mod machine;
+mod nest;
+mod packed;
+mod plan;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+pub use dense::{copy, copy_part, streams};
+pub use geometry::Geometry;
+pub use plan::Plan;

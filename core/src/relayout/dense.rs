@@ -1,0 +1,82 @@
+//! Copies and clears runs of bytes.
+
+use super::kernels::fence;
+use super::machine::{Machine, Writer};
+use super::nest::Ends;
+use crate::parallel;
+
+/// Copies `len` bytes in the fastest way for that size.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+pub unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { Machine::get().writer(len as u64).copy(Ends { src, dst }, len) }
+}
+
+/// Copies a part of a larger whole on this thread. [`streams`] gives `streaming`.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+pub unsafe fn copy_part(src: *const u8, dst: *mut u8, len: usize, streaming: bool) {
+    // SAFETY: the caller's promise.
+    unsafe { Writer { machine: Machine::get(), streaming }.copy_here(Ends { src, dst }, len) }
+}
+
+/// Whether an output of this size is best written past the cache.
+pub fn streams(total_bytes: u64) -> bool {
+    Machine::get().writer(total_bytes).streaming
+}
+
+/// A shorter run does not repay the fence after streaming stores.
+const LEAST_STREAMED: usize = 4096;
+
+impl Writer<'_> {
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    #[inline]
+    pub(super) unsafe fn copy(self, ends: Ends, len: usize) {
+        // SAFETY: the parts lie within `len` and do not overlap.
+        self.share(ends, len, |ends, len| unsafe { self.copy_here(ends, len) });
+    }
+
+    /// # Safety
+    /// `dst` is writable for `len` bytes.
+    pub(super) unsafe fn clear(self, dst: *mut u8, len: usize) {
+        // SAFETY: the parts lie within `len` and do not overlap.
+        self.share(Ends { src: dst, dst }, len, |ends, len| unsafe { ends.dst.write_bytes(0, len) });
+    }
+
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    #[inline]
+    unsafe fn copy_here(self, ends: Ends, len: usize) {
+        // SAFETY: the caller's promise, and the machine's kernels suit this CPU.
+        unsafe {
+            if self.streaming && len >= LEAST_STREAMED {
+                (self.machine.kernels.stream)(ends, len);
+                fence();
+            } else {
+                ends.dst.copy_from_nonoverlapping(ends.src, len);
+            }
+        }
+    }
+
+    /// Shares a run among the threads, in parts that meet on the destination's cache lines.
+    #[inline]
+    fn share(self, ends: Ends, len: usize, body: impl Fn(Ends, usize) + Sync) {
+        let least = self.machine.task_bytes;
+        if len < 4 * least {
+            return body(ends, len);
+        }
+        let part = (len / (4 * parallel::threads())).clamp(least, 16 * least).next_multiple_of(64);
+        let skew = ends.dst.addr() % 64;
+        parallel::for_each((len + skew).div_ceil(part), &|index| {
+            let start = (index * part).saturating_sub(skew);
+            let end = ((index + 1) * part - skew).min(len);
+            body(ends.offset(start as isize, start as isize), end - start);
+        });
+    }
+}

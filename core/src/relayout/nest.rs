@@ -1,0 +1,108 @@
+//! Strided loops: the form that every layout change is brought to.
+
+use smallvec::SmallVec;
+
+/// One loop, with the bytes that each turn moves on either side.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Axis {
+    pub(super) count: usize,
+    pub(super) src: isize,
+    pub(super) dst: isize,
+}
+
+pub(super) type Axes = SmallVec<[Axis; 8]>;
+
+/// Loops around a copy of `unit` bytes.
+///
+/// The axes are as few as can be, and in rising order of their destination strides, which are
+/// positive.
+#[derive(Debug, Clone)]
+pub(super) struct Nest {
+    pub(super) src: isize,
+    pub(super) dst: isize,
+    pub(super) unit: usize,
+    pub(super) axes: Axes,
+}
+
+impl Nest {
+    pub(super) fn new(mut src: isize, mut dst: isize, mut unit: usize, mut loops: Axes) -> Self {
+        loops.retain(|axis| axis.count > 1);
+        for axis in loops.iter_mut().filter(|axis| axis.dst < 0) {
+            src += axis.src * (axis.count - 1) as isize;
+            dst += axis.dst * (axis.count - 1) as isize;
+            (axis.src, axis.dst) = (-axis.src, -axis.dst);
+        }
+        loops.sort_unstable_by_key(|axis| axis.dst);
+        let mut axes = Axes::new();
+        for axis in loops {
+            match axes.last_mut() {
+                None if axis.src == unit as isize && axis.dst == axis.src => unit *= axis.count,
+                Some(last) if last.lap() == (axis.src, axis.dst) => last.count *= axis.count,
+                _ => axes.push(axis),
+            }
+        }
+        Self { src, dst, unit, axes }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.axes.iter().fold(self.unit, |bytes, axis| bytes * axis.count)
+    }
+
+    /// The offset just past the last byte that is read.
+    pub(super) fn src_end(&self) -> isize {
+        let reach = self.axes.iter().map(|axis| axis.src.max(0) * (axis.count - 1) as isize);
+        self.src + reach.sum::<isize>() + self.unit as isize
+    }
+}
+
+impl Axis {
+    /// The strides that an axis would need to continue this one.
+    pub(super) fn lap(&self) -> (isize, isize) {
+        (self.src.saturating_mul(self.count as isize), self.dst.saturating_mul(self.count as isize))
+    }
+}
+
+/// A place to read and a place to write. Either may lie outside its array until it is used.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Ends {
+    pub(super) src: *const u8,
+    pub(super) dst: *mut u8,
+}
+
+// SAFETY: these are only addresses. Whoever uses them answers for the access.
+unsafe impl Send for Ends {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Ends {}
+
+impl Ends {
+    #[inline(always)]
+    pub(super) fn offset(self, src: isize, dst: isize) -> Self {
+        Self { src: self.src.wrapping_offset(src), dst: self.dst.wrapping_offset(dst) }
+    }
+
+    #[inline(always)]
+    pub(super) fn along(self, axis: &Axis, turns: usize) -> Self {
+        self.offset(axis.src.wrapping_mul(turns as isize), axis.dst.wrapping_mul(turns as isize))
+    }
+
+    /// Calls `body` at every point of `axes`, with the first axis fastest.
+    #[inline(always)]
+    pub(super) fn for_each(mut self, axes: &[Axis], mut body: impl FnMut(Self)) {
+        let mut turns = SmallVec::<[usize; 8]>::from_elem(0, axes.len());
+        let turns = &mut turns[..];
+        'points: loop {
+            body(self);
+            for (axis, turn) in axes.iter().zip(&mut *turns) {
+                *turn += 1;
+                if *turn < axis.count {
+                    self = self.offset(axis.src, axis.dst);
+                    continue 'points;
+                }
+                *turn = 0;
+                let back = 1 - axis.count as isize;
+                self = self.offset(axis.src * back, axis.dst * back);
+            }
+            return;
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The naive loop, and the comparison of a plan with it.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use crate::relayout::machine::Machine;
+use crate::relayout::{Geometry, Plan, kernels};
+use crate::shape::ArrayShape;
+
+const GUARD: usize = 192;
+const UNTOUCHED: u8 = 0xa5;
+
+/// Each instruction set that this CPU has, as it is used and with sizes so low that small arrays
+/// are streamed and shared among threads. A set that the CPU lacks is not tested.
+pub(super) fn machines() -> &'static [Machine] {
+    static MACHINES: LazyLock<Vec<Machine>> = LazyLock::new(|| {
+        let both = |kernels| {
+            let usual = Machine { kernels, ..*Machine::get() };
+            [usual, Machine { stream_from: 0, task_bytes: 4096, window_bytes: 2048, ..usual }]
+        };
+        kernels::available().into_iter().flat_map(both).collect()
+    });
+    &MACHINES
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Side {
+    Laid(ArrayShape),
+    Strided(ArrayShape, Vec<i64>),
+}
+
+impl Side {
+    fn shape(&self) -> &ArrayShape {
+        let (Self::Laid(shape) | Self::Strided(shape, _)) = self;
+        shape
+    }
+
+    fn geometry(&self) -> Geometry {
+        match self {
+            Self::Laid(shape) => Geometry::of(shape),
+            Self::Strided(shape, strides) => {
+                Geometry::strided(shape.element_type(), shape.dims(), strides).unwrap()
+            }
+        }
+    }
+
+    /// The side's memory when it holds `values` in row-major order, and where element 0 is in it.
+    fn image(&self, values: &[u8], gap: u8) -> (Vec<u8>, usize) {
+        let (shape, extent) = (self.shape(), self.geometry().extent());
+        let (bytes, bits) = (shape.element_type().bytes() as usize, shape.stored_bits() as usize);
+        let blank = if matches!(self, Self::Laid(_)) { 0 } else { gap };
+        let mut image = vec![blank; (extent.end - extent.start) as usize];
+        let mut index = vec![0; shape.rank()];
+        for value in values.chunks(bytes) {
+            let bit = match self {
+                Self::Laid(_) => shape.element_offset(&index).unwrap() as usize * bits,
+                Self::Strided(_, strides) => {
+                    let offset: i64 = index.iter().zip(strides).map(|(&i, s)| i as i64 * s).sum();
+                    (offset - extent.start) as usize * 8
+                }
+            };
+            if bits < 8 {
+                (0..bits).for_each(|i| image[(bit + i) / 8] |= (value[0] >> i & 1) << ((bit + i) % 8));
+            } else {
+                image[bit / 8..][..bytes].copy_from_slice(value);
+            }
+            for (at, &size) in index.iter_mut().zip(shape.dims()).rev() {
+                *at = (*at + 1) % size;
+                if *at > 0 {
+                    break;
+                }
+            }
+        }
+        (image, -extent.start as usize)
+    }
+
+    /// Random elements, equal wherever a zero stride makes them one.
+    fn values(&self, other: &Self, random: &mut Random) -> Vec<u8> {
+        let (shape, element) = (self.shape(), self.shape().element_type());
+        let len = shape.element_count() * element.bytes();
+        let spare = 8 - shape.stored_bits().min(other.shape().stored_bits()).min(8);
+        let narrow = |byte: u8| match element.is_signed_integer() {
+            true => (byte as i8 >> spare) as u8,
+            false => byte >> spare,
+        };
+        let mut values: Vec<u8> = (0..len).map(|_| narrow(random.below(256) as u8)).collect();
+        if let Self::Strided(_, strides) = self {
+            let mut inner = element.bytes() as usize;
+            for (&size, &stride) in shape.dims().iter().zip(strides).rev() {
+                for lap in values.chunks_mut(inner * size as usize).filter(|_| stride == 0) {
+                    (1..size as usize).for_each(|turn| lap.copy_within(..inner, turn * inner));
+                }
+                inner *= size as usize;
+            }
+        }
+        values
+    }
+}
+
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.0 >> 33) % bound
+    }
+}
+
+/// A copy of some bytes that ends where an unreadable page starts, so that reading past it faults.
+#[cfg(unix)]
+fn with_fence(bytes: &[u8], body: impl FnOnce(*const u8)) {
+    const PAGE: usize = 64 << 10;
+    let len = bytes.len().next_multiple_of(PAGE);
+    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+    // SAFETY: all of it stays within a mapping that is made and removed here.
+    unsafe {
+        let map = libc::mmap(std::ptr::null_mut(), len + PAGE, access, flags, -1, 0);
+        assert_ne!(map, libc::MAP_FAILED);
+        assert_eq!(libc::mprotect(map.add(len), PAGE, libc::PROT_NONE), 0);
+        let start = map.cast::<u8>().add(len - bytes.len());
+        start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        body(start);
+        libc::munmap(map, len + PAGE);
+    }
+}
+
+#[cfg(not(unix))]
+fn with_fence(bytes: &[u8], body: impl FnOnce(*const u8)) {
+    body(bytes.as_ptr());
+}
+
+/// Checks that `write` makes `expected` at some alignment, and touches nothing around it.
+fn expect(expected: &[u8], random: &mut Random, what: &str, write: impl FnOnce(*mut u8)) {
+    let mut memory = vec![UNTOUCHED; expected.len() + 2 * GUARD + 128];
+    let skew = [0, 16, random.below(64) as usize][random.below(3) as usize];
+    let start = GUARD + memory.as_ptr().addr().wrapping_neg() % 64 + skew;
+    write(memory.as_mut_ptr().wrapping_add(start));
+    let (before, rest) = memory.split_at(start);
+    let (found, after) = rest.split_at(expected.len());
+    if found != expected {
+        let at = found.iter().zip(expected).position(|(a, b)| a != b).unwrap();
+        panic!("{what}: byte {at} is {}, not {}, at skew {skew}", found[at], expected[at]);
+    }
+    assert!(before.iter().chain(after).all(|&byte| byte == UNTOUCHED), "{what}: wrote outside");
+}
+
+fn chunks(len: usize, max_len: u64, end: impl Fn(u64, u64) -> u64) -> Vec<Range<u64>> {
+    let (mut chunks, mut start) = (Vec::new(), 0);
+    while start < len as u64 {
+        let end = end(start, max_len);
+        assert!(start < end && end <= (start + max_len).min(len as u64));
+        chunks.push(start..end);
+        start = end;
+    }
+    chunks
+}
+
+/// Runs the copy in every way that applies, on every machine.
+pub(super) fn check(src: &Side, dst: &Side, seed: u64) {
+    let random = &mut Random(seed);
+    let values = src.values(dst, random);
+    let ((input, from), (output, to)) = (src.image(&values, 0x3c), dst.image(&values, UNTOUCHED));
+    let [src_laid, dst_laid] = [src, dst].map(|side| matches!(side, Side::Laid(_)));
+    for machine in machines() {
+        let plan = Plan::on(machine, &src.geometry(), &dst.geometry()).unwrap();
+        let what = format!("{src:?} to {dst:?}, {} from {}", machine.kernels.name, machine.stream_from);
+        let max_len = 4096 + random.below(input.len() as u64 / 2 + 1);
+        expect(&output, random, &format!("run {what}"), |out| {
+            // SAFETY: the images cover the extents.
+            with_fence(&input, |input| unsafe { plan.run(input.add(from), out.add(to)) });
+        });
+        if dst_laid {
+            let mut ranges = chunks(output.len(), max_len, |start, max| plan.output_chunk(start, max));
+            let [a, b] = [(); 2].map(|()| random.below(output.len() as u64 + 1));
+            ranges.push(a.min(b)..a.max(b));
+            for range in ranges {
+                let needed = if src_laid { plan.input_needed(range.end) as usize } else { input.len() };
+                let part = &output[range.start as usize..range.end as usize];
+                expect(part, random, &format!("output {range:?} of {what}"), |out| {
+                    // SAFETY: `out` holds the range, and the input has what it needs.
+                    with_fence(&input[..needed], |input| unsafe { plan.run_output(input.add(from), range, out) });
+                });
+            }
+        }
+        if src_laid {
+            expect(&output, random, &format!("input chunks of {what}"), |out| {
+                // SAFETY: the image covers the extent.
+                unsafe { plan.prepare_output(out.add(to)) };
+                for range in chunks(input.len(), max_len, |start, max| plan.input_chunk(start, max)) {
+                    let part = &input[range.start as usize..range.end as usize];
+                    // SAFETY: `part` holds the range.
+                    with_fence(part, |part| unsafe { plan.run_input(part, range, out.add(to)) });
+                }
+            });
+        }
+    }
+}
