@@ -17,17 +17,19 @@ impl Writer<'_> {
         let written = outer.remove(0);
         let read = (0..outer.len()).min_by_key(|&axis| outer[axis].src.abs());
         let read = read.map_or(Axis { count: 1, src: 0, dst: 0 }, |axis| outer.remove(axis));
-        let strip = |index: usize| ends.along(&read, index * 32).for_each(&outer, |at| {
-            for first in (0..written.count).step_by(32) {
-                for row in 0..32.min(read.count - index * 32) {
-                    for column in first..written.count.min(first + 32) {
-                        let at = at.along(&read, row).along(&written, column);
-                        // SAFETY: this is a point of the nest.
-                        unsafe { at.dst.copy_from_nonoverlapping(at.src, unit) };
+        let strip = |index: usize| {
+            ends.along(&read, index * 32).for_each(&outer, |at| {
+                for first in (0..written.count).step_by(32) {
+                    for row in 0..32.min(read.count - index * 32) {
+                        for column in first..written.count.min(first + 32) {
+                            let at = at.along(&read, row).along(&written, column);
+                            // SAFETY: this is a point of the nest.
+                            unsafe { at.dst.copy_from_nonoverlapping(at.src, unit) };
+                        }
                     }
                 }
-            }
-        });
+            })
+        };
         if nest.bytes() < 2 * self.machine.task_bytes {
             (0..read.count.div_ceil(32)).for_each(strip);
         } else {

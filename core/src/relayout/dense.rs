@@ -46,7 +46,9 @@ impl Writer<'_> {
     /// `dst` is writable for `len` bytes.
     pub(super) unsafe fn clear(self, dst: *mut u8, len: usize) {
         // SAFETY: the parts lie within `len` and do not overlap.
-        self.share(Ends { src: dst, dst }, len, |ends, len| unsafe { ends.dst.write_bytes(0, len) });
+        self.share(Ends { src: dst, dst }, len, |ends, len| unsafe {
+            ends.dst.write_bytes(0, len)
+        });
     }
 
     /// # Safety

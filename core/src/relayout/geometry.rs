@@ -209,7 +209,11 @@ impl Geometry {
 
     /// How many elements the places hold: the padding of tiles counts, and that of `L` does not.
     pub(super) fn slots(&self) -> u64 {
-        if self.is_empty() { 0 } else { self.places.iter().map(|place| place.size as u64).product() }
+        if self.is_empty() {
+            0
+        } else {
+            self.places.iter().map(|place| place.size as u64).product()
+        }
     }
 
     /// The bytes that hold `slots` elements.

@@ -72,7 +72,14 @@ impl Change {
             }
             fence();
         };
-        for_each_window(slots, window, &body);
+        // A range of unpacked output may start inside a byte of the input.
+        let mut start = slots.start;
+        if from.is_some() && !start.is_multiple_of(8) {
+            start = start.next_multiple_of(8).min(slots.end);
+            // SAFETY: this is a part of `slots`.
+            unsafe { self.gather(cached, ends, from, slots.start..start) };
+        }
+        for_each_window(start..slots.end, window, &body);
     }
 
     /// Fills a range of the unpacked destination's slots.

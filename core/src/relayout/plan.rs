@@ -76,7 +76,9 @@ impl Plan {
                     self.prepare_output(dst);
                     self.run_input(src, 0..change.src.bytes(), dst);
                 }
-                Some(change) if change.dst.is_dense() => change.produce(writer, ends, 0..self.bytes),
+                Some(change) if change.dst.is_dense() => {
+                    change.produce(writer, ends, 0..self.bytes)
+                }
                 Some(change) => change.convert(writer, ends, Lead::Dst, 0..change.dst.slots()),
             }
         }
@@ -206,7 +208,8 @@ impl Change {
         // SAFETY: the four parts make up `range`. A granule has at most 16 bytes.
         unsafe {
             self.run_slots(writer, ends, Lead::Dst, self.dst.slots_in(first..last));
-            for part in [range.start..first, last..end].into_iter().filter(|part| !part.is_empty()) {
+            for part in [range.start..first, last..end].into_iter().filter(|part| !part.is_empty())
+            {
                 let (mut granule, start) = ([0u8; 16], part.start - part.start % size);
                 let aside = Ends { dst: granule.as_mut_ptr().wrapping_sub(start as usize), ..ends };
                 let cached = Writer { streaming: false, ..writer };
@@ -246,7 +249,11 @@ impl Change {
         let mut pieces = Vec::new();
         let outcome = walk(src, dst, lead, slots.clone(), &mut |piece| {
             pieces.push(piece);
-            if pieces.len() > FEW_PIECES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if pieces.len() > FEW_PIECES {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         });
         if outcome.is_continue() {
             return pieces.iter().for_each(|piece| run(writer, piece));

@@ -132,7 +132,8 @@ impl Walker<'_> {
         }
         Some(Piece::Data(self.nest(&region, |row| {
             let places = self.other.places.iter();
-            let other = places.map(|place| row[self.other_column(place.index)] * place.stride).sum();
+            let other =
+                places.map(|place| row[self.other_column(place.index)] * place.stride).sum();
             if self.lead == Lead::Src { (row[OFFSET], other) } else { (other, row[OFFSET]) }
         })))
     }

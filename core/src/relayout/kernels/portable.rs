@@ -16,8 +16,13 @@ pub(super) unsafe fn pack(ends: Ends, len: usize, packing: Packing, _streaming: 
         // SAFETY: `count` elements are left, and they fill the bytes that are written.
         unsafe {
             group.as_mut_ptr().copy_from_nonoverlapping(ends.src.add(start), count);
-            let word = group.iter().rev().fold(0, |word, &value| word << bits | u64::from(value) & ((1 << bits) - 1));
-            ends.dst.add(start / 8 * bits).copy_from_nonoverlapping(word.to_le_bytes().as_ptr(), (count * bits).div_ceil(8));
+            let word = group
+                .iter()
+                .rev()
+                .fold(0, |word, &value| word << bits | u64::from(value) & ((1 << bits) - 1));
+            ends.dst
+                .add(start / 8 * bits)
+                .copy_from_nonoverlapping(word.to_le_bytes().as_ptr(), (count * bits).div_ceil(8));
         }
     }
 }

@@ -37,19 +37,23 @@ fn laid_out(plain: ArrayShape, levels: usize) -> impl Strategy<Value = Side> {
     let size = prop::sample::select(&[1, 2, 2, 3, 4, 4, 5, 8, 16, Tile::MERGE]);
     let tiles = prop::collection::vec(prop::collection::vec(size, 1..=3), 0..=levels);
     let tail = prop::sample::select(&[1, 1, 1, 7, 64]);
-    (order(plain.rank()), tiles, tail, any::<bool>()).prop_map(move |(order, tiles, tail, packs)| {
-        let mut layout = Layout::new(order).unwrap().with_tail_padding(tail);
-        if packs && plain.element_type().is_sub_byte() {
-            layout = layout.with_element_bits(plain.element_type().bits());
-        }
-        for tile in tiles.iter().filter_map(|sizes| Tile::new(sizes).ok()) {
-            let tiled = layout.clone().with_tile(tile);
-            if plain.with_layout(tiled.clone()).unwrap().byte_size() <= 4 * plain.byte_size() + 4096 {
-                layout = tiled;
+    (order(plain.rank()), tiles, tail, any::<bool>()).prop_map(
+        move |(order, tiles, tail, packs)| {
+            let mut layout = Layout::new(order).unwrap().with_tail_padding(tail);
+            if packs && plain.element_type().is_sub_byte() {
+                layout = layout.with_element_bits(plain.element_type().bits());
             }
-        }
-        Side::Laid(plain.with_layout(layout).unwrap())
-    })
+            for tile in tiles.iter().filter_map(|sizes| Tile::new(sizes).ok()) {
+                let tiled = layout.clone().with_tile(tile);
+                if plain.with_layout(tiled.clone()).unwrap().byte_size()
+                    <= 4 * plain.byte_size() + 4096
+                {
+                    layout = tiled;
+                }
+            }
+            Side::Laid(plain.with_layout(layout).unwrap())
+        },
+    )
 }
 
 fn strided(plain: ArrayShape, repeats: bool) -> impl Strategy<Value = Side> {
@@ -137,7 +141,9 @@ fn common_layouts_both_ways() {
 
 #[test]
 fn packing_both_ways() {
-    for (element, bits) in [("pred", 1), ("s1", 1), ("s2", 2), ("u4", 4), ("s4", 4), ("f6e2m3fn", 6)] {
+    for (element, bits) in
+        [("pred", 1), ("s1", 1), ("s2", 2), ("u4", 4), ("s4", 4), ("f6e2m3fn", 6)]
+    {
         for rest in ["[131,259]{1,0:", "[131,259]{0,1:", "[16,256]{1,0:T(8,128)(4,1)"] {
             check_both_ways(&format!("{element}{rest}E({bits})}}"));
         }
@@ -174,7 +180,10 @@ fn chunks_of_a_tiling_are_rows_of_tiles() {
 #[test]
 fn bad_strides_are_refused() {
     let refusal = |dims: &[u64], strides: &[i64]| {
-        Geometry::strided(F32, dims, strides).and_then(|it| it.check_writable()).unwrap_err().to_string()
+        Geometry::strided(F32, dims, strides)
+            .and_then(|it| it.check_writable())
+            .unwrap_err()
+            .to_string()
     };
     assert!(refusal(&[2, 2], &[4]).contains("1 strides were given for 2"));
     assert!(refusal(&[2], &[0]).contains("overlap"));

@@ -60,7 +60,8 @@ impl Side {
                 }
             };
             if bits < 8 {
-                (0..bits).for_each(|i| image[(bit + i) / 8] |= (value[0] >> i & 1) << ((bit + i) % 8));
+                (0..bits)
+                    .for_each(|i| image[(bit + i) / 8] |= (value[0] >> i & 1) << ((bit + i) % 8));
             } else {
                 image[bit / 8..][..bytes].copy_from_slice(value);
             }
@@ -163,22 +164,27 @@ pub(super) fn check(src: &Side, dst: &Side, seed: u64) {
     let [src_laid, dst_laid] = [src, dst].map(|side| matches!(side, Side::Laid(_)));
     for machine in machines() {
         let plan = Plan::on(machine, &src.geometry(), &dst.geometry()).unwrap();
-        let what = format!("{src:?} to {dst:?}, {} from {}", machine.kernels.name, machine.stream_from);
+        let what =
+            format!("{src:?} to {dst:?}, {} from {}", machine.kernels.name, machine.stream_from);
         let max_len = 4096 + random.below(input.len() as u64 / 2 + 1);
         expect(&output, random, &format!("run {what}"), |out| {
             // SAFETY: the images cover the extents.
             with_fence(&input, |input| unsafe { plan.run(input.add(from), out.add(to)) });
         });
         if dst_laid {
-            let mut ranges = chunks(output.len(), max_len, |start, max| plan.output_chunk(start, max));
+            let mut ranges =
+                chunks(output.len(), max_len, |start, max| plan.output_chunk(start, max));
             let [a, b] = [(); 2].map(|()| random.below(output.len() as u64 + 1));
             ranges.push(a.min(b)..a.max(b));
             for range in ranges {
-                let needed = if src_laid { plan.input_needed(range.end) as usize } else { input.len() };
+                let needed =
+                    if src_laid { plan.input_needed(range.end) as usize } else { input.len() };
                 let part = &output[range.start as usize..range.end as usize];
                 expect(part, random, &format!("output {range:?} of {what}"), |out| {
                     // SAFETY: `out` holds the range, and the input has what it needs.
-                    with_fence(&input[..needed], |input| unsafe { plan.run_output(input.add(from), range, out) });
+                    with_fence(&input[..needed], |input| unsafe {
+                        plan.run_output(input.add(from), range, out)
+                    });
                 });
             }
         }
@@ -186,7 +192,8 @@ pub(super) fn check(src: &Side, dst: &Side, seed: u64) {
             expect(&output, random, &format!("input chunks of {what}"), |out| {
                 // SAFETY: the image covers the extent.
                 unsafe { plan.prepare_output(out.add(to)) };
-                for range in chunks(input.len(), max_len, |start, max| plan.input_chunk(start, max)) {
+                for range in chunks(input.len(), max_len, |start, max| plan.input_chunk(start, max))
+                {
                     let part = &input[range.start as usize..range.end as usize];
                     // SAFETY: `part` holds the range.
                     with_fence(part, |part| unsafe { plan.run_input(part, range, out.add(to)) });
