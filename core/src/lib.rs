@@ -19,6 +19,9 @@ mod literal;
 pub mod backend;
 
 pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use literal::{ArrayMut, ArrayRef, Element, Literal, LiteralRef};
+pub use num_complex::Complex;
 pub use shape::{
     ArrayShape, ElementType, Layout, MemorySpace, Shape, ShapeIndex, ShapeTree, Tile, TupleShape,
 };

@@ -107,7 +107,10 @@ impl<'a> ArrayRef<'a> {
     pub fn copy_to(&self, mut destination: ArrayMut<'_>) -> Result<()> {
         let (from, to) = (self.shape(), destination.shape());
         if !from.same_elements(to) {
-            return Err(Error::mismatch(format_args!("a destination with the elements of {from}"), to));
+            return Err(Error::mismatch(
+                format_args!("a destination with the elements of {from}"),
+                to,
+            ));
         }
         if from.element_count() == 0 {
             return Ok(());

@@ -39,7 +39,10 @@ pub struct Literal {
 #[derive(Clone)]
 enum Data {
     /// The shape's `byte_size` bytes, which stay as they are while the owner lives.
-    Bytes { start: Start, _owner: Arc<dyn Send + Sync> },
+    Bytes {
+        start: Start,
+        _owner: Arc<dyn Send + Sync>,
+    },
     /// In row-major order, whatever the layout.
     Strings(Arc<Vec<String>>),
     Tuple(Arc<Vec<Literal>>),
@@ -201,9 +204,7 @@ impl Literal {
         let start = bytes.as_ptr().cast::<T>();
         let obstacle = if bytes.is_empty() {
             return Ok(&[]);
-        } else if !shape.same_bytes(&shape.with_default_layout())
-            || shape.stored_bits() < 8
-        {
+        } else if !shape.same_bytes(&shape.with_default_layout()) || shape.stored_bits() < 8 {
             "its layout is not the default one"
         } else if !start.is_aligned() {
             "its bytes are not aligned"
@@ -227,7 +228,11 @@ impl Literal {
     pub fn to_layout(&self, layout: Layout) -> Result<Self> {
         let from = self.shape.as_array().ok_or_else(|| self.is_not("an array"))?;
         let to = from.with_layout(layout)?;
-        if from.same_bytes(&to) { Ok(self.reshaped(to)) } else { self.as_array()?.to_literal_of(to) }
+        if from.same_bytes(&to) {
+            Ok(self.reshaped(to))
+        } else {
+            self.as_array()?.to_literal_of(to)
+        }
     }
 
     /// The elements of an array of strings, in row-major order.

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::Element;
 use crate::relayout::Geometry;
-use crate::shape::{ArrayShape, ElementType, Layout};
+use crate::shape::{ArrayShape, ElementType};
 use crate::{Error, Result};
 
 type Strides = SmallVec<[i64; 6]>;
@@ -183,11 +183,16 @@ pub(super) fn retyped(shape: &ArrayShape, element_type: ElementType) -> Result<A
             element_type.bytes()
         )));
     }
-    ArrayShape::new(element_type, shape.dims())?.with_layout(Layout::clone(shape.layout()))
+    ArrayShape::new(element_type, shape.dims())?.with_layout(shape.layout().clone())
 }
 
 #[inline]
-pub(super) fn check_length(shape: &ArrayShape, needed: u64, found: usize, unit: &str) -> Result<()> {
+pub(super) fn check_length(
+    shape: &ArrayShape,
+    needed: u64,
+    found: usize,
+    unit: &str,
+) -> Result<()> {
     if needed != found as u64 {
         return Err(Error::mismatch(format_args!("{needed} {unit} for {shape}"), found));
     }
