@@ -1,0 +1,109 @@
+//! The registered backends, and the two ways to run their cases.
+
+use std::fmt;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use tensorferry_core::Result;
+use tensorferry_core::backend::Backend;
+
+use crate::job::{Context, Job};
+use crate::target::Registered;
+use crate::{CaseResult, Outcome, Progress, RunOptions, Target, lock};
+
+/// Every case, on every registered device.
+///
+/// Cases run one at a time, so that what a [check](Target::with_check) finds belongs to the case
+/// before it. A device is opened when its first case runs, and is kept for the next.
+#[derive(Default)]
+pub struct Suite {
+    devices: Vec<Arc<dyn Registered>>,
+}
+
+impl Suite {
+    /// A suite with no devices yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds the device `name:0`. This is short for adding [`Target::new`].
+    #[must_use]
+    pub fn with_backend<B: Backend>(
+        self,
+        name: &str,
+        open: impl Fn(usize) -> Result<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.with_target(Target::new(name, open))
+    }
+
+    /// Adds the devices of `target`.
+    #[must_use]
+    pub fn with_target<B: Backend>(mut self, target: Target<B>) -> Self {
+        self.devices.extend(target.register());
+        self
+    }
+
+    /// Runs the cases that `options` select, and calls `progress` after each.
+    pub fn run(
+        &self,
+        options: &RunOptions,
+        mut progress: impl FnMut(Progress<'_>),
+    ) -> Vec<CaseResult> {
+        let mut jobs = self.jobs();
+        jobs.retain(|job| options.selects(&job.full_name(), job.rule));
+        let run = |(index, job): (usize, &Job)| {
+            let result = job.run(Context { options: options.clone(), probing: false });
+            progress(Progress { result: &result, done: index + 1, total: jobs.len() });
+            result
+        };
+        jobs.iter().enumerate().map(run).collect()
+    }
+
+    /// Is the whole `main` of a test target with `harness = false`.
+    pub fn main(self) -> ExitCode {
+        libtest_mimic::run(&Arguments::from_args(), self.trials()).exit_code()
+    }
+
+    /// The cases as trials, for a test target that has tests of its own too. Their options come from
+    /// [`RunOptions::from_env`], and a skipped case shows as ignored.
+    pub fn trials(self) -> Vec<Trial> {
+        let options = match RunOptions::from_env() {
+            Ok(options) => options,
+            Err(error) => return vec![Trial::test("environment", move || Err(error.into()))],
+        };
+        // nextest takes any process that exits with 0 for a pass, so it must learn of skips when
+        // it asks for the list.
+        let probe = std::env::var_os("NEXTEST").is_some()
+            && std::env::args_os().any(|argument| argument == "--list");
+        // Held for the length of a case.
+        let turn = Arc::new(Mutex::new(()));
+        let trial = |job: Job| {
+            let context = |probing| Context { options: options.clone(), probing };
+            let ignored = probe && job.run(context(true)).outcome == Outcome::Skipped;
+            let (context, turn) = (context(false), turn.clone());
+            Trial::ignorable_test(job.full_name(), move || {
+                let _turn = lock(&turn);
+                let CaseResult { outcome, reason, .. } = job.run(context);
+                match outcome {
+                    Outcome::Passed => Ok(Completion::Completed),
+                    Outcome::Skipped => Ok(Completion::Ignored { reason }),
+                    Outcome::Failed => Err(reason.unwrap_or_default().into()),
+                }
+            })
+            .with_ignored_flag(ignored)
+        };
+        self.jobs().into_iter().map(trial).collect()
+    }
+
+    /// Every case of every level. Listing them opens no device.
+    fn jobs(&self) -> Vec<Job> {
+        self.devices.iter().flat_map(|device| device.clone().backend_jobs(&self.devices)).collect()
+    }
+}
+
+impl fmt::Debug for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.devices.iter().map(|device| device.id())).finish()
+    }
+}
