@@ -1,1 +1,14 @@
-//! The trait for hardware.
+//! What a new kind of hardware implements: [`Backend`], which moves bytes and nothing more.
+//!
+//! Pools, staging, ordering, routing and futures are built on it once, for every backend.
+
+mod contract;
+mod copy;
+pub(crate) mod erased;
+mod host_memory;
+mod info;
+
+pub use contract::Backend;
+pub use copy::{CopyOp, Direction, Place};
+pub use host_memory::HostMemory;
+pub use info::{DeviceInfo, DeviceKind, StreamKind};
