@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::PoisonError;
 
 use crate::code::Code;
-use crate::state::{MISUSE, State};
+use crate::state::{Handle, MISUSE, NEXT_GATE, State};
 
 /// Receives one line of a report.
 type Sink = unsafe extern "C" fn(data: usize, text: *const u8, len: usize);
@@ -35,6 +35,21 @@ extern "C" fn standInLose(device: c_int, code: Code) {
 #[unsafe(no_mangle)]
 extern "C" fn standInLinkPeers(linked: bool) {
     State::lock().peers_linked = linked;
+}
+
+/// Stalls the next stream that this thread uses, until the gate is opened.
+#[unsafe(no_mangle)]
+extern "C" fn standInCloseGate() -> Handle {
+    let mut state = State::lock();
+    let gate = state.new_handle();
+    state.closed_gates.insert(gate);
+    NEXT_GATE.set(Some(gate));
+    gate
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standInOpenGate(gate: Handle) {
+    State::lock().closed_gates.remove(&gate);
 }
 
 /// How often a function was called. It also counts `device-wide waits` and `spinning waits`.

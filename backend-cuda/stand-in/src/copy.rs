@@ -97,8 +97,9 @@ impl Batch {
         require(stream > 1, INVALID_VALUE, "a batch cannot use the legacy stream")?;
         require((1..=count).contains(&sets), INVALID_VALUE, "wrong number of attributes")?;
         // SAFETY: the caller vouches for the lengths.
-        let (attributes, firsts) =
-            unsafe { (slice::from_raw_parts(attributes, sets), slice::from_raw_parts(firsts, sets)) };
+        let (attributes, firsts) = unsafe {
+            (slice::from_raw_parts(attributes, sets), slice::from_raw_parts(firsts, sets))
+        };
         let rise = firsts[0] == 0 && firsts.is_sorted_by(|a, b| a < b) && firsts[sets - 1] < count;
         require(rise, INVALID_VALUE, "attribute indices must rise from 0")?;
         for it in attributes {

@@ -19,11 +19,17 @@ pub(crate) struct Point {
 
 pub(crate) enum Work {
     Wait(Point),
+    /// Stalls the stream for as long as a test keeps this gate closed.
+    Gate(Handle),
     /// In no particular order.
     Copies(Vec<Span>),
     /// From pageable memory, which was read during the call.
     Write(u64, Vec<u8>),
-    Fill { address: u64, words: usize, word: u32 },
+    Fill {
+        address: u64,
+        words: usize,
+        word: u32,
+    },
     Host(HostFunction, usize),
     Kernel(Kernel),
 }
@@ -32,7 +38,7 @@ impl Work {
     /// Whether the work was given an address in `range`.
     pub(crate) fn names(&self, range: &Range<u64>) -> bool {
         match self {
-            Self::Wait(_) | Self::Host(..) => false,
+            Self::Wait(_) | Self::Gate(_) | Self::Host(..) => false,
             Self::Copies(spans) => {
                 spans.iter().any(|span| range.contains(&span.src) || range.contains(&span.dst))
             }
@@ -103,7 +109,10 @@ impl State {
 
     fn execute(&mut self, context: Handle, work: &Work) -> Result {
         match *work {
-            Work::Wait(_) => {}
+            Work::Gate(gate) if self.closed_gates.contains(&gate) => {
+                return Err(Fault::Error(NOT_READY));
+            }
+            Work::Wait(_) | Work::Gate(_) => {}
             Work::Copies(ref spans) => {
                 let first = self.draw(spans.len());
                 for span in spans[first..].iter().chain(&spans[..first]).rev() {
@@ -118,7 +127,8 @@ impl State {
                 unsafe { dst.copy_from(bytes.as_ptr(), bytes.len()) };
             }
             Work::Fill { address, words, word } => {
-                let (start, block) = (self.locate(address, 4 * words)?.1.cast::<u32>(), [word; 256]);
+                let (start, block) =
+                    (self.locate(address, 4 * words)?.1.cast::<u32>(), [word; 256]);
                 for at in (0..words).step_by(block.len()) {
                     // SAFETY: the range was just found in a live allocation, and is aligned.
                     unsafe { start.add(at).copy_from(block.as_ptr(), block.len().min(words - at)) };

@@ -1,7 +1,7 @@
 //! The driver's state, and what happens on the way into and out of every call.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::MaybeUninit;
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -51,6 +51,7 @@ pub(crate) struct State {
     pub(crate) calls: BTreeMap<&'static str, u64>,
     /// Functions that are made to fail, by name; `*` stands for all.
     pub(crate) injected: BTreeMap<String, Code>,
+    pub(crate) closed_gates: BTreeSet<Handle>,
     pub(crate) peers_linked: bool,
     pub(crate) random: u64,
     handles: Handle,
@@ -67,6 +68,8 @@ pub(crate) static MISUSE: Mutex<Vec<String>> = Mutex::new(Vec::new());
 pub(crate) static INITIALISED_BY: OnceLock<u32> = OnceLock::new();
 
 thread_local! {
+    /// A gate for the next stream that this thread uses.
+    pub(crate) static NEXT_GATE: Cell<Option<Handle>> = const { Cell::new(None) };
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -133,7 +136,7 @@ fn wait_for(point: Option<Point>) -> Result {
     loop {
         let progress = State::lock().run_to(point);
         match progress {
-            // A kernel is waiting for a write by the host, of which nothing tells us.
+            // A gate is closed, or a kernel waits for a write by the host, of which nothing tells us.
             Err(Fault::Error(NOT_READY)) => std::thread::sleep(Duration::from_millis(1)),
             outcome => return outcome,
         }

@@ -5,7 +5,9 @@ use std::thread::{self, ThreadId};
 
 use crate::code::{Code, INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED};
 use crate::schedule::{HostFunction, Point, Work};
-use crate::state::{Handle, Out, Result, State, blocking_entry, entry, misuse, put, require};
+use crate::state::{
+    Handle, NEXT_GATE, Out, Result, State, blocking_entry, entry, misuse, put, require,
+};
 
 const NON_BLOCKING: u32 = 1;
 const BLOCKING_SYNC: u32 = 1;
@@ -71,7 +73,7 @@ impl State {
     pub(crate) fn enqueue(&mut self, stream: Handle, work: Option<Work>) -> Result<Point> {
         let (stream, context) = (self.stream(stream)?, self.current()?);
         let it = self.streams.get_mut(&stream).expect("it was just resolved");
-        it.queue.extend(work);
+        it.queue.extend(NEXT_GATE.take().map(Work::Gate).into_iter().chain(work));
         Ok(Point { context, stream, count: it.done + it.queue.len() as u64 })
     }
 
@@ -158,7 +160,11 @@ extern "C" fn cuEventCreate(out: Out<Handle>, flags: u32) -> Code {
 extern "C" fn cuEventDestroy_v2(event: Handle) -> Code {
     entry("cuEventDestroy_v2", |state| {
         let context = state.bound()?;
-        require(state.event(event)?.context == context, INVALID_HANDLE, "event of another context")?;
+        require(
+            state.event(event)?.context == context,
+            INVALID_HANDLE,
+            "event of another context",
+        )?;
         state.events.remove(&event);
         state.health(context)
     })
