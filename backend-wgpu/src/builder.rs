@@ -1,0 +1,70 @@
+//! Opens a device: one of ours, or the user's.
+
+use std::sync::Arc;
+
+use tensorferry_core::{Error, Result};
+
+use crate::context::Context;
+use crate::{WgpuBackend, adapter};
+
+/// Options for opening a [`WgpuBackend`].
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct WgpuBuilder {
+    source: Source,
+    portable: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Source {
+    Ordinal(usize),
+    #[allow(dead_code)]
+    Adopted(wgpu::Device, wgpu::Queue),
+}
+
+impl WgpuBuilder {
+    pub(crate) fn new(source: Source) -> Self {
+        Self { source, portable: false }
+    }
+
+    /// Moves bytes on Vulkan as on Metal and DirectX 12: through wgpu's own buffers and commands,
+    /// which its validation and API traces see. It is slower, and off by default.
+    pub fn portable(mut self, on: bool) -> Self {
+        self.portable = on;
+        self
+    }
+
+    /// Opens the device.
+    pub fn open(self) -> Result<WgpuBackend> {
+        let context = match self.source {
+            Source::Ordinal(ordinal) => request(ordinal)?,
+            Source::Adopted(device, queue) => Context::new("wgpu:adopted".into(), device, queue)?,
+        };
+        context.check_alive()?;
+        Ok(WgpuBackend::on(context, self.portable))
+    }
+}
+
+fn request(ordinal: usize) -> Result<Context> {
+    let id = format!("wgpu:{ordinal}");
+    let adapters = adapter::adapters(&id)?;
+    let adapter = adapters.get(ordinal).ok_or_else(|| {
+        Error::unavailable(&id, format!("the last device is wgpu:{}", adapters.len() - 1))
+    })?;
+    let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
+        label: Some("tensorferry"),
+        required_limits: adapter.limits(),
+        // The pool above us is the cache, so wgpu should hold little that is unused.
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    }))
+    .map_err(|error| Error::unavailable(&id, error))?;
+    let context = Context::new(id, device, queue)?;
+    let loss = Arc::clone(&context.loss);
+    context.device.set_device_lost_callback(move |_, message| {
+        if !message.is_empty() {
+            _ = loss.set(message);
+        }
+    });
+    Ok(context)
+}

@@ -1,0 +1,18 @@
+//! The wgpu backend of tensorferry: any GPU that Vulkan, Metal or DirectX 12 reaches.
+//!
+//! wgpu gives a device one queue, so all streams run in turn, in the order of submission. It is for
+//! native targets only.
+
+mod adapter;
+mod builder;
+mod context;
+mod device;
+mod error;
+mod memory;
+mod portable;
+mod raw;
+mod stream;
+
+pub use adapter::devices;
+pub use builder::WgpuBuilder;
+pub use device::WgpuBackend;

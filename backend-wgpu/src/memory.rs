@@ -1,0 +1,59 @@
+//! Allocations and staging chunks, on either way of moving bytes.
+
+use std::sync::Arc;
+
+use tensorferry_core::backend::{CopyOp, Place};
+use wgpu::BufferUsages;
+
+use crate::{portable, raw};
+
+/// wgpu copies, maps and binds whole words only.
+pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;
+
+/// What can be done with memory that we allocate.
+pub(crate) const USAGE: BufferUsages = BufferUsages::STORAGE
+    .union(BufferUsages::UNIFORM)
+    .union(BufferUsages::COPY_SRC)
+    .union(BufferUsages::COPY_DST);
+
+/// One wgpu buffer.
+#[derive(Debug)]
+pub struct WgpuMemory {
+    pub(crate) buffer: wgpu::Buffer,
+    /// The Vulkan buffer behind it, unless the backend is portable.
+    pub(crate) block: Option<Arc<raw::Block>>,
+}
+
+/// A staging chunk.
+#[derive(Debug)]
+pub struct WgpuStaging(pub(crate) Chunk);
+
+#[derive(Debug)]
+pub(crate) enum Chunk {
+    /// Host memory that stays mapped.
+    Raw(WgpuMemory),
+    Portable(portable::Chunk),
+}
+
+/// A byte copy between two allocations, with staging no longer told apart.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Move<'a> {
+    pub(crate) src: &'a WgpuMemory,
+    pub(crate) src_at: u64,
+    pub(crate) dst: &'a WgpuMemory,
+    pub(crate) dst_at: u64,
+    pub(crate) len: u64,
+}
+
+impl<'a> From<&CopyOp<'a, WgpuMemory, WgpuStaging>> for Move<'a> {
+    fn from(copy: &CopyOp<'a, WgpuMemory, WgpuStaging>) -> Self {
+        let end = |place| match place {
+            Place::Memory(memory, at) | Place::Staging(WgpuStaging(Chunk::Raw(memory)), at) => {
+                (memory, at)
+            }
+            Place::Staging(WgpuStaging(Chunk::Portable(chunk)), at) => (chunk.device_side(), at),
+        };
+        let ((src, src_at), (dst, dst_at)) = (end(copy.src), end(copy.dst));
+        Self { src, src_at, dst, dst_at, len: copy.len }
+    }
+}

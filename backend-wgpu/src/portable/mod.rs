@@ -1,0 +1,8 @@
+//! Moves bytes with wgpu's own buffers and commands, on any graphics API.
+
+mod copier;
+mod plan;
+mod staging;
+
+pub(crate) use copier::Copier;
+pub(crate) use staging::Chunk;
