@@ -77,9 +77,14 @@ impl<B: Backend> Rig<'_, B> {
 
     /// Fails with `fault` if `event` completes while the gate is closed; then opens the gate.
     pub(super) fn expect_held_back(&self, stall: Stall, event: &B::Event, fault: &str) -> Step {
-        let start = Instant::now();
-        while stall.is_closed() && start.elapsed() < GRACE {
-            ensure!(!(self.backend.poll(event)? && stall.is_closed()), "{fault}");
+        // Counted, not timed, so that a busy machine does not cut the watch short.
+        for _ in 0..10 {
+            for _ in 0..8 {
+                if !stall.is_closed() {
+                    return Ok(());
+                }
+                ensure!(!(self.backend.poll(event)? && stall.is_closed()), "{fault}");
+            }
             std::thread::sleep(GRACE / 10);
         }
         Ok(())

@@ -1,0 +1,34 @@
+//! A simulated device that finds races and injects faults, for testing without a GPU.
+//!
+//! The host cannot touch its memory, and its streams run in any legal order. It reports any two
+//! unordered accesses to the same bytes and any use after free, even when the data came out right.
+//! A [`Controller`] reads those reports, stalls streams and injects [`Fault`]s.
+
+mod batch;
+mod controller;
+mod device;
+mod fault;
+mod machine;
+mod memory;
+mod options;
+mod races;
+mod random;
+mod report;
+mod schedule;
+mod stats;
+mod storage;
+mod stream;
+
+pub use controller::{Controller, Stall};
+pub use device::{SimBackend, devices};
+pub use fault::Fault;
+pub use memory::{SimMemory, SimStaging};
+pub use options::{PeerLink, SimOptions};
+pub use report::{Report, ReportKind};
+pub use stats::{Call, Stats};
+pub use stream::{SimEvent, SimStream};
+
+/// Locks `mutex`. No user code runs under this crate's locks, so poison means nothing.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
