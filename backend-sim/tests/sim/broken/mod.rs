@@ -1,0 +1,106 @@
+//! Backends with one realistic flaw each, which the conformance suite must catch and name.
+//!
+//! The simulated device's own reports are not handed to the suite here: the cases must find each
+//! flaw from the outside, as they would on hardware.
+
+pub(crate) mod backend;
+mod copies;
+
+use std::time::Duration;
+
+use tensorferry_conformance::{CaseResult, Outcome, RunOptions, Suite, Target};
+use tensorferry_sim::Fault;
+
+use backend::Broken;
+
+pub(crate) fn target(flaw: Option<Flaw>, seed: u64) -> Target<Broken> {
+    Target::new("broken", move |ordinal| Broken::new(ordinal, flaw, seed))
+        .with_gate(|broken, stream| Ok(broken.sim.controller().stall_stream(&stream.main)))
+        .with_fault(|broken, _| {
+            broken.sim.controller().inject(Fault::late_error());
+            Ok(())
+        })
+        .with_sparse_memory()
+}
+
+fn run(flaw: Option<Flaw>, seed: u64, case: &str, options: RunOptions) -> CaseResult {
+    let suite = Suite::new().with_target(target(flaw, seed).with_ordinals([0, 1]));
+    let options = options.with_seed(seed).with_filter(format!("broken:0::{case}"));
+    let mut results = suite.run(&options, |_| {});
+    assert_eq!(results.len(), 1, "{case} names one case");
+    results.remove(0)
+}
+
+/// `words` are expected in the failure. A flaw with none shows as a wait that never ends.
+fn is_caught(flaw: Flaw, rule: &str, case: &str, words: &str) {
+    // Untouched memory costs nothing here, so the big cases are cheap.
+    let usual = RunOptions::default().with_big_cases();
+    let sound = run(None, 0, case, usual.clone());
+    assert_eq!(sound.outcome(), Outcome::Passed, "without the flaw: {sound}");
+    let impatient = RunOptions::default().with_timeout(Duration::from_secs(1));
+    let (options, seeds) = if words.is_empty() { (impatient, 0..1) } else { (usual, 0..3) };
+    for seed in seeds {
+        let result = run(Some(flaw), seed, case, options.clone());
+        assert_eq!((result.outcome(), result.rule()), (Outcome::Failed, rule), "{result}");
+        assert!(result.reason().unwrap().contains(words), "{result}");
+    }
+}
+
+macro_rules! flaws {
+    ($($flaw:ident: $rule:ident $case:literal $words:literal,)+) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub(crate) enum Flaw { $($flaw),+ }
+
+        $(#[test]
+        #[allow(non_snake_case, reason = "it is named for its flaw")]
+        fn $flaw() {
+            is_caught(Flaw::$flaw, stringify!($rule), $case, $words);
+        })+
+    };
+}
+
+flaws! {
+    DescribesFreeMemory: B1 "describe::description_never_changes" "free memory",
+    BlocksThoughNonblocking: B1 "describe::nonblocking_streams" "",
+    OverlapsAllocations: B2 "memory::allocations_do_not_overlap" "share memory",
+    FlushesWholeBlocksOnly: B3 "staging::upload_chunks_are_reused" "flush",
+    ShowsStaleDownloads: B3 "staging::download_chunks_are_reused" "stale",
+    DropsTail: B4 "copies::random_batches" "is dropped",
+    IgnoresSourceOffset: B4 "copies::any_offset_and_length" "offset is ignored",
+    CutsLargeBatches: B4 "copies::every_copy_of_a_large_batch" "never ran",
+    CutsLongCopies: B4 "copies::long_copies" "byte 1048832 is",
+    PanicsWhenUnaligned: B4 "copies::any_offset_and_length" "panicked: unaligned",
+    WritesPastTheEnd: B5 "copies::any_offset_and_length" "rounded up",
+    WritesBeforeTheStart: B5 "copies::guard_bytes" "rounded down",
+    RewritesNeighbours: B5 "copies::two_streams" "Upload, copy",
+    WrapsOffsetsAt31Bits: B6 "memory::offsets_past_31_bits" "32-bit",
+    WrapsOffsetsAt32Bits: B6 "memory::offsets_past_32_bits" "32-bit",
+    WrapsLengths: B6 "memory::lengths_past_32_bits" "32-bit",
+    ReordersBatches: B7 "streams::each_batch_sees" "reordered",
+    RunsSmallCopiesAtOnce: B7 "streams::later_writes" "short cut",
+    SignalsEarly: B8 "events::poll_waits" "still stalled",
+    SynchronizeReturnsEarly: B8 "events::synchronize_waits" "event completed",
+    CompletesEmptyEvents: B8 "events::an_event_covers" "empty submission",
+    PollsTheWholeStream: B8 "events::a_completed_event" "whole stream",
+    IgnoresWaits: B9 "streams::a_read_waits" "does nothing",
+    KeepsOnlyTheLastWait: B9 "streams::every_one_of_several" "forgets",
+    WaitsOnlyBeforeCopies: B9 "streams::waits_carry" "forgets",
+    NeedsSynchronizeToProgress: B10 "events::polling_alone" "",
+    SynchronizesTheWholeStream: B10 "events::later_work" "",
+    SynchronizesUnderALock: B10 "events::calls_go_on" "",
+    HangsOnAnIdleStream: B10 "events::an_event_of_an_idle_stream" "",
+    ReadsAStaleCache: B11 "streams::completed_work" "stale bytes",
+    SwallowsErrors: B12 "errors::failed_work" "not checked",
+    MisnamesLackOfMemory: B12 "errors::lack_of_memory" "trim and retry",
+    LeaksMemory: B13 "lifetimes::dropped_memory" "does not free",
+    PanicsInLateDrops: B13 "lifetimes::objects_outlive" "panicked: the context is gone",
+    ForgetsDroppedEvents: B13 "lifetimes::an_event_is_dropped" "forgets",
+    WorksOnOneThread: B14 "streams::threads_work" "no current context",
+    HidesPinnedMemory: B15 "host_access::promised_pointers" "no pointer",
+    PointsToACopy: B15 "host_access::pointers_are_coherent" "to a copy",
+    MisalignsAddresses: B16 "describe::addresses" "not a multiple",
+    RegistersACopy: B17 "host_access::registered_memory" "from registered memory",
+    FillsBigEndian: B18 "copies::fill_writes" "wrong order",
+    FillsAtOnce: B18 "copies::fill_keeps" "runs at once",
+    DropsPeerWrites: B19 "peers::link_carries_data" "never ran",
+}
