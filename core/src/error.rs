@@ -161,6 +161,17 @@ impl Error {
         }
     }
 
+    /// Checks that `range` lies in `size`, and returns its length.
+    pub(crate) fn check_range(
+        what: &'static str,
+        range: &std::ops::Range<u64>,
+        size: u64,
+    ) -> Result<u64> {
+        let backwards = || Self::invalid(format!("{what}: the range {range:?} runs backwards"));
+        let length = range.end.checked_sub(range.start).ok_or_else(backwards)?;
+        Self::check_bounds(what, range.start, length, size).map(|()| length)
+    }
+
     /// Runs code that is not ours, and turns its panic into an error.
     pub(crate) fn catch<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(code))

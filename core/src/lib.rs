@@ -18,10 +18,29 @@ mod literal;
 
 pub mod backend;
 
+mod stream;
+
+mod memory;
+
+mod transfer;
+
+mod client;
+
+pub use backend::{DeviceInfo, DeviceKind, StreamKind};
+pub use client::{
+    Buffer, BufferMut, BufferRef, Device, Handback, Input, Launch, Loan, Output, Pages,
+    PinnedBuffer, WeakDevice, native,
+};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use literal::{ArrayMut, ArrayRef, Element, Literal, LiteralRef};
+pub use memory::PoolStats;
 pub use num_complex::Complex;
 pub use shape::{
     ArrayShape, ElementType, Layout, MemorySpace, Shape, ShapeIndex, ShapeTree, Tile, TupleShape,
+};
+pub use stream::{Event, Hold, Pending, StreamId};
+pub use transfer::{
+    ByteSource, DeviceOptions, DeviceStats, Filler, GenericTransferManager, Hints, PeerSide,
+    Region, Route, Slice, TiledTransferManager, TransferManager, TransferOptions,
 };

@@ -61,7 +61,7 @@ impl HostMemory {
     /// As for [`std::ptr::copy_nonoverlapping`].
     pub unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
         // SAFETY: the caller's guarantee is the one needed.
-        unsafe { std::ptr::copy_nonoverlapping(src, dst, len) }
+        unsafe { crate::relayout::copy(src, dst, len) }
     }
 
     fn from_heap(len: usize) -> Option<Self> {

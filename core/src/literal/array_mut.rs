@@ -44,6 +44,11 @@ impl<'a> ArrayMut<'a> {
         Self { view, typed: true, borrow: PhantomData }
     }
 
+    /// Takes the dimensions of `target`, if this is a dense vector of its elements.
+    pub(crate) fn unflatten(self, target: &ArrayShape) -> Self {
+        Self { view: self.view.unflatten(target), ..self }
+    }
+
     fn disjoint(view: View) -> Result<Self> {
         if view.strides.is_some() {
             view.geometry().check_writable()?;

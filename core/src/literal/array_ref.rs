@@ -145,6 +145,10 @@ impl<'a> ArrayRef<'a> {
         self.to_literal_of(self.shape().clone())
     }
 
+    pub(super) fn unflatten(self, target: &ArrayShape) -> Self {
+        Self::of(self.view.unflatten(target))
+    }
+
     pub(super) fn to_literal_of(&self, shape: ArrayShape) -> Result<Literal> {
         // Words, so that the bytes are aligned for every `Element`.
         let mut words = zeroed_vec::<u64>(shape.byte_size().div_ceil(8))?;

@@ -79,7 +79,7 @@ pub(crate) fn normalize(element_type: ElementType, bytes: &mut [u8]) {
 }
 
 /// Whether [`normalize`] would change nothing.
-pub(super) fn is_normal(element_type: ElementType, bytes: &[u8]) -> bool {
+pub(crate) fn is_normal(element_type: ElementType, bytes: &[u8]) -> bool {
     let mut window = [0; 256];
     !has_spare_bits(element_type)
         || bytes.chunks(window.len()).all(|chunk| {

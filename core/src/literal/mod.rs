@@ -12,7 +12,7 @@ mod zeroed;
 pub use array_mut::ArrayMut;
 pub use array_ref::ArrayRef;
 pub use element::Element;
-pub(crate) use element::{check_element, normalize};
+pub(crate) use element::{check_element, is_normal, normalize};
 pub use owned::Literal;
 pub use source::LiteralRef;
 pub(crate) use source::LiteralRefKind;

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Debug, Formatter};
 
+use super::view::unflattened;
 use super::{ArrayRef, Element, Literal};
 use crate::Result;
 use crate::shape::Shape;
@@ -61,6 +62,20 @@ impl<'a> LiteralRef<'a> {
                 let elements = elements.iter().map(Self::to_literal).collect::<Result<_>>()?;
                 Ok(Literal::tuple_with_shape(shape.clone(), elements))
             }
+        }
+    }
+
+    /// Takes the dimensions of `target`, if this is a dense vector of its elements.
+    pub(crate) fn unflatten(self, target: &Shape) -> Self {
+        match (self.0, target) {
+            (LiteralRefKind::Borrowed(array), Shape::Array(target)) => {
+                array.unflatten(target).into()
+            }
+            (LiteralRefKind::Owned(literal), Shape::Array(target)) => {
+                let shape = literal.shape().as_array().and_then(|flat| unflattened(flat, target));
+                shape.map(|shape| literal.reshaped(shape)).unwrap_or(literal).into()
+            }
+            (kind, _) => Self(kind),
         }
     }
 

@@ -23,7 +23,25 @@ pub(super) struct View {
     pub(super) strides: Option<Arc<[i64]>>,
 }
 
+/// The row-major shape of `target`, if `flat` is a plain vector of exactly its elements.
+pub(super) fn unflattened(flat: &ArrayShape, target: &ArrayShape) -> Option<ArrayShape> {
+    let fits = flat.rank() == 1
+        && target.rank() != 1
+        && flat.has_default_layout()
+        && flat.element_type() == target.element_type()
+        && flat.element_count() == target.element_count();
+    fits.then(|| target.with_default_layout())
+}
+
 impl View {
+    /// Takes the dimensions of `target`, if this is a dense vector of its elements.
+    pub(super) fn unflatten(self, target: &ArrayShape) -> Self {
+        match unflattened(&self.shape, target) {
+            Some(shape) if self.strides.is_none() => Self { shape, ..self },
+            _ => self,
+        }
+    }
+
     #[inline]
     pub(super) fn laid_out(start: *const u8, shape: ArrayShape) -> Self {
         Self { start: start.cast_mut(), shape, strides: None }

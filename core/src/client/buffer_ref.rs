@@ -1,0 +1,254 @@
+//! All that can be done with a buffer without changing it.
+
+use std::fmt;
+use std::ops::{Bound, Range, RangeBounds};
+
+use super::{Buffer, DEFAULTS, Device, Handback, Pages};
+use crate::literal::{ArrayMut, Element, Literal, check_element, zeroed_vec};
+use crate::memory::ShapedBuffer;
+use crate::shape::{Shape, ShapeTree};
+use crate::stream::{Event, Pending};
+use crate::sync::Mutex;
+use crate::transfer::{Region, Side, Slice, TransferOptions, copy_regions};
+use crate::{Error, Result};
+
+/// The reading half of a buffer, which both [`Buffer`] and [`BufferMut`](crate::BufferMut) dereference
+/// to. A function that only reads takes `&BufferRef`, as it would take `&str`.
+///
+/// Every read sees all earlier writes of its bytes and no later one, and fails if one of those did.
+pub struct BufferRef {
+    device: Device,
+    shape: Shape,
+    device_shape: Shape,
+    pub(super) writable: bool,
+    /// Guards the value, which `delete` takes. No other lock is taken under it.
+    pub(super) live: Mutex<Option<Live>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Live {
+    pub(super) value: ShapedBuffer,
+    /// The same value on the host, row-major.
+    pub(super) kept: Option<Literal>,
+}
+
+/// The checked byte range that `bounds` names in `size` bytes.
+pub(super) fn byte_range(bounds: impl RangeBounds<u64>, size: u64) -> Result<Range<u64>> {
+    let start = match bounds.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match bounds.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => size.max(start),
+    };
+    Error::check_range("bytes", &(start..end), size).map(|_| start..end)
+}
+
+impl BufferRef {
+    pub(super) fn new(device: &Device, value: ShapedBuffer, kept: Option<Literal>) -> Self {
+        Self {
+            device: device.clone(),
+            shape: value.shape.clone(),
+            device_shape: value.device_shape.clone(),
+            writable: false,
+            live: Mutex::new(Some(Live { value, kept })),
+        }
+    }
+
+    /// A claim on the value, so that it is neither freed nor donated during a call.
+    pub(super) fn live(&self) -> Result<Live> {
+        let live = self.live.lock().clone();
+        live.ok_or_else(|| Error::Deleted {
+            what: format!("the buffer {} on {}", self.shape.brief(), self.device),
+        })
+    }
+
+    pub(super) fn value(&self) -> Result<ShapedBuffer> {
+        Ok(self.live()?.value)
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its shape as the host sees it: row-major, with a byte or more for each element.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Its shape with the layouts and memory spaces that it has on the device.
+    pub fn device_shape(&self) -> &Shape {
+        &self.device_shape
+    }
+
+    /// An event for all the writes so far. Other calls need no wait for it: they are ordered anyway.
+    pub fn ready(&self) -> Event {
+        let written = self
+            .live
+            .lock()
+            .as_ref()
+            .filter(|_| !self.writable)
+            .map(|live| live.value.defined.clone());
+        written.unwrap_or_else(|| self.value().map_or_else(Event::failed, |value| value.written()))
+    }
+
+    /// The device address of each array and each tuple's table, where there is one. They are stable
+    /// while the buffer lives.
+    pub fn addresses(&self) -> Result<ShapeTree<Option<u64>>> {
+        let mut addresses = Vec::new();
+        self.value()?
+            .walk(&mut |node| addresses.push(node.memory().and_then(|memory| memory.address())));
+        ShapeTree::from_preorder(self.device_shape.clone(), addresses)
+    }
+
+    /// Starts bringing the value to the host, row-major.
+    pub fn download(&self) -> Result<Pending<Literal>> {
+        self.download_with(&DEFAULTS)
+    }
+
+    /// [`download`](Self::download) with a choice of host layout or stream. Asking for the
+    /// [`device_shape`](Self::device_shape) gives every leaf's bytes as they lie.
+    pub fn download_with(&self, options: &TransferOptions) -> Result<Pending<Literal>> {
+        match self.live()? {
+            Live { value, kept: Some(literal) } if !options.names_a_shape() => {
+                Ok(Pending::new(value.defined, literal))
+            }
+            live => self.device.0.download(&live.value, options),
+        }
+    }
+
+    /// Downloads an array as a row-major vector, and waits for it.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let value = self.value()?;
+        let shape = value.array_shape()?;
+        check_element::<T>(shape.element_type())?;
+        let mut values = zeroed_vec(shape.element_count())?;
+        self.download_into(
+            ArrayMut::new(&mut values, shape.dims())?.with_element_type(shape.element_type())?,
+        )?;
+        Ok(values)
+    }
+
+    /// Downloads an array into memory of any layout or strides, and waits for it. A flat slice of the
+    /// right length takes an array of any rank, row-major.
+    pub fn download_into<'a>(&self, destination: impl Into<ArrayMut<'a>>) -> Result<()> {
+        self.download_into_with(destination, &DEFAULTS)
+    }
+
+    /// [`download_into`](Self::download_into) with a choice of stream.
+    pub fn download_into_with<'a>(
+        &self,
+        destination: impl Into<ArrayMut<'a>>,
+        options: &TransferOptions,
+    ) -> Result<()> {
+        let (live, destination) = (self.live()?, destination.into());
+        let destination = destination.unflatten(live.value.array_shape()?);
+        match &live.kept {
+            Some(literal) => {
+                live.value.defined.wait().and_then(|()| literal.as_array()?.copy_to(destination))
+            }
+            None => self.device.0.download_into(&live.value, destination, options),
+        }
+    }
+
+    /// Starts downloading a range of an array's device bytes as they lie, or of a tuple's table, as a
+    /// `u8` vector. `..` gives them all.
+    pub fn read_bytes(&self, range: impl RangeBounds<u64>) -> Result<Pending<Literal>> {
+        let value = self.value()?;
+        if value.elements().is_none() {
+            value.array_shape()?;
+        }
+        let range = byte_range(range, value.memory().map_or(0, |memory| memory.len()))?;
+        self.device.0.download_bytes(&value, range, &DEFAULTS)
+    }
+
+    /// Downloads `regions` into `destination` in one operation, and waits for it.
+    pub fn read_regions(
+        &self,
+        destination: &mut [u8],
+        regions: &[Region],
+        options: &TransferOptions,
+    ) -> Result<()> {
+        let (value, to) =
+            (self.value()?, Side::Borrowed(destination.as_mut_ptr(), destination.len()));
+        // SAFETY: the destination is borrowed mutably for the call.
+        unsafe { copy_regions(Some(&self.side(&value)), &to, regions, options) }?.wait()
+    }
+
+    /// Starts downloading `regions` into pinned memory, which the device writes directly. The pages
+    /// come back at the end, whatever the outcome.
+    pub fn read_pinned<P: Pages>(
+        &self,
+        pages: P,
+        regions: &[Region],
+        options: &TransferOptions,
+    ) -> Handback<P> {
+        Handback::new(pages, |pages| {
+            let value = self.value()?;
+            // SAFETY: the handback hides the pages until the event completes.
+            unsafe { copy_regions(Some(&self.side(&value)), pages, regions, options) }
+        })
+    }
+
+    /// Starts downloading a rectangular part of an array, row-major.
+    pub fn read_slice(&self, slice: &Slice) -> Result<Pending<Literal>> {
+        self.read_slices(std::slice::from_ref(slice), &DEFAULTS)?
+            .map(|slices| slices.element(0).cloned())
+    }
+
+    /// Starts downloading several slices in one operation, as a tuple. From a tiled or packed leaf,
+    /// this moves the whole leaf.
+    pub fn read_slices(
+        &self,
+        slices: &[Slice],
+        options: &TransferOptions,
+    ) -> Result<Pending<Literal>> {
+        self.device.0.read_slices(&self.value()?, slices, options)
+    }
+
+    /// Copies the value to `device`, of any backend, by the best route. It does not wait.
+    ///
+    /// An immutable buffer that needs no move is shared: on its own device, and between host devices.
+    pub fn copy_to(&self, device: &Device) -> Result<Buffer> {
+        self.copy_to_with(device, &DEFAULTS)
+    }
+
+    /// [`copy_to`](Self::copy_to) with a choice of layout, memory space, stream or route.
+    pub fn copy_to_with(&self, device: &Device, options: &TransferOptions) -> Result<Buffer> {
+        self.copy(device, options, !self.writable)
+    }
+
+    /// Copies the value into new memory on its own device.
+    pub fn duplicate(&self) -> Result<Buffer> {
+        self.duplicate_with(&DEFAULTS)
+    }
+
+    /// [`duplicate`](Self::duplicate) with a choice of layout, memory space or stream.
+    pub fn duplicate_with(&self, options: &TransferOptions) -> Result<Buffer> {
+        self.copy(&self.device, options, false)
+    }
+
+    fn copy(&self, device: &Device, options: &TransferOptions, may_share: bool) -> Result<Buffer> {
+        let (copy, route) =
+            device.0.copy((&self.device.0, &self.value()?), options, may_share, false)?;
+        Ok(Buffer::new(Self::new(device, copy, None), Some(route)))
+    }
+
+    pub(super) fn side<'a>(&'a self, value: &'a ShapedBuffer) -> Side<'a> {
+        Side::Buffer(&self.device.0, value.leaves().into_vec())
+    }
+
+    pub(super) fn debug(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{name}({} on {})", self.device_shape.brief(), self.device)
+    }
+}
+
+impl fmt::Debug for BufferRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.debug("BufferRef", f)
+    }
+}

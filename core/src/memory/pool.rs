@@ -1,0 +1,336 @@
+//! A caching pool of one memory space.
+//!
+//! Queued work holds on to the blocks that it uses, so a block comes back here only when its last
+//! use has completed, and whatever is here can be handed out at once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::arena::Arena;
+use super::{Slab, Supplier};
+use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use crate::sync::{Condvar, Mutex, expired};
+use crate::{Error, Result};
+
+/// The size of the slabs that small blocks share, and so the most that one of them can keep alive.
+const SHARED_SLAB: u64 = 2 << 20;
+/// How long an allocation waits for memory that only queued work still holds.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Free large blocks may add up to this, or to the peak use if that is more, before a miss trims them.
+const CACHE_FLOOR: u64 = 1 << 30;
+/// Streams with different indices take small blocks under different locks.
+const SHARDS: usize = 4;
+
+/// A snapshot of one pool, in bytes unless said otherwise.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Held by buffers or by queued work.
+    pub in_use: u64,
+    /// The most that has been in use at once.
+    pub peak_in_use: u64,
+    /// Taken from the driver: what is in use, and what is cached.
+    pub reserved: u64,
+    /// The most that may be reserved.
+    pub limit: Option<u64>,
+    /// How many allocations the driver has made for this pool.
+    pub driver_allocations: u64,
+}
+
+pub(crate) struct Pool {
+    name: String,
+    supplier: Supplier,
+    limit: Option<u64>,
+    alignment: u64,
+    largest: u64,
+    slab_size: u64,
+    /// Each of these locks guards its own free memory, and no other lock is taken under one.
+    small: [Shard; SHARDS],
+    large: Mutex<Cache>,
+    /// Guards how many dropped allocations are still held by queued work, and how many were freed.
+    doomed: Mutex<(usize, u64)>,
+    freed: Condvar,
+    in_use: AtomicU64,
+    peak: AtomicU64,
+    reserved: AtomicU64,
+    allocations: AtomicUsize,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Shard(Mutex<Arena>);
+
+#[derive(Default)]
+struct Cache {
+    /// By size, and then with the most recently freed first, since that one is warmest.
+    slabs: BTreeMap<(u64, u64), Arc<Slab>>,
+    bytes: u64,
+    clock: u64,
+}
+
+/// A range of a slab, which goes back to its pool when dropped.
+pub(crate) struct Block {
+    /// There until the block is dropped.
+    slab: Option<Arc<Slab>>,
+    pub(super) offset: u64,
+    size: u64,
+    home: Home,
+}
+
+enum Home {
+    Small { pool: Arc<Pool>, shard: usize, position: u64 },
+    Large(Arc<Pool>),
+    Adopted,
+}
+
+/// Tells the pool, while it lives, that waiting will free some memory.
+pub(super) struct Doom(Arc<Pool>);
+
+impl Pool {
+    pub(crate) fn new(name: String, supplier: Supplier, limit: Option<u64>) -> Arc<Self> {
+        let (alignment, largest) = supplier.limits();
+        let slab_size = SHARED_SLAB.min(largest).min(limit.map_or(u64::MAX, |limit| limit / 8));
+        Arc::new(Self {
+            name,
+            supplier,
+            limit,
+            alignment,
+            largest,
+            slab_size: slab_size / alignment * alignment,
+            small: Default::default(),
+            large: Mutex::default(),
+            doomed: Mutex::default(),
+            freed: Condvar::new(),
+            in_use: AtomicU64::new(0),
+            peak: AtomicU64::new(0),
+            reserved: AtomicU64::new(0),
+            allocations: AtomicUsize::new(0),
+        })
+    }
+
+    pub(crate) fn stats(&self) -> PoolStats {
+        PoolStats {
+            in_use: self.in_use.load(Ordering::Relaxed),
+            peak_in_use: self.peak.load(Ordering::Relaxed),
+            reserved: self.reserved.load(Ordering::Relaxed),
+            limit: self.limit,
+            driver_allocations: self.allocations.load(Ordering::Relaxed) as u64,
+        }
+    }
+
+    /// The size of the largest block that shares a slab.
+    pub(crate) fn largest_small(&self) -> u64 {
+        self.slab_size / 2
+    }
+
+    /// The room that a leaf of `bytes` takes, or an error if it cannot be allocated at all.
+    pub(crate) fn room_for(&self, bytes: u64) -> Result<u64> {
+        if bytes > self.largest {
+            return Err(Error::TooLarge {
+                device: self.name.clone(),
+                requested: bytes,
+                largest: self.largest,
+            });
+        }
+        Ok(bytes.checked_next_multiple_of(self.alignment).unwrap_or(bytes).min(self.largest))
+    }
+
+    /// Takes a block of `size`, which came from [`Self::room_for`]. A `dedicated` one shares no slab.
+    pub(crate) fn allocate(
+        self: &Arc<Self>,
+        size: u64,
+        shard: usize,
+        dedicated: bool,
+    ) -> Result<Block> {
+        let small = !dedicated && size <= self.largest_small();
+        let attempt = |thrifty| match small {
+            true => self.take_small(size, shard % SHARDS, thrifty),
+            false => self.take_large(size, thrifty),
+        };
+        if let Some(block) = attempt(false)? {
+            return Ok(block);
+        }
+        let deadline = Some(Instant::now() + PATIENCE);
+        while self.limit.is_none_or(|limit| size <= limit) {
+            let (_, seen) = *self.doomed.lock();
+            if let Some(block) = attempt(false)? {
+                return Ok(block);
+            }
+            self.trim();
+            if let Some(block) = attempt(true)? {
+                return Ok(block);
+            }
+            let mut doomed = self.doomed.lock();
+            while doomed.1 == seen && doomed.0 > 0 && !expired(deadline) {
+                doomed = self.freed.wait(doomed, deadline);
+            }
+            if doomed.1 == seen || expired(deadline) {
+                break;
+            }
+        }
+        let in_use = self.in_use.load(Ordering::Relaxed);
+        Err(Error::OutOfMemory {
+            device: self.name.clone(),
+            requested: size,
+            in_use,
+            limit: self.limit,
+        })
+    }
+
+    /// Gives all cached memory back to the driver.
+    pub(crate) fn trim(&self) {
+        self.trim_large();
+        for shard in &self.small {
+            let empty = shard.0.lock().take_empty(self.slab_size);
+            self.release(empty);
+        }
+    }
+
+    fn trim_large(&self) {
+        let cache = std::mem::take(&mut *self.large.lock());
+        self.release(cache.slabs.into_values());
+    }
+
+    fn release(&self, slabs: impl IntoIterator<Item = Arc<Slab>>) {
+        for slab in slabs {
+            let size = slab.size;
+            drop(slab);
+            self.reserved.fetch_sub(size, Ordering::Relaxed);
+        }
+    }
+
+    /// When `thrifty`, memory is short: any shard will do, and so will a slab of just this size.
+    fn take_small(
+        self: &Arc<Self>,
+        size: u64,
+        shard: usize,
+        thrifty: bool,
+    ) -> Result<Option<Block>> {
+        let block = |shard, (slab, position)| {
+            let home = Home::Small { pool: self.clone(), shard, position };
+            self.count(Block { slab: Some(slab), offset: Arena::offset(position), size, home })
+        };
+        for shard in if thrifty { 0..SHARDS } else { shard..shard + 1 } {
+            let found = self.small[shard].0.lock().take(size);
+            if let Some(found) = found {
+                return Ok(Some(block(shard, found)));
+            }
+        }
+        let Some(slab) = self.reserve(self.slab_size)? else {
+            return if thrifty { self.take_large(size, true) } else { Ok(None) };
+        };
+        let mut arena = self.small[shard].0.lock();
+        arena.add(slab);
+        Ok(arena.take(size).map(|found| block(shard, found)))
+    }
+
+    /// Unless `thrifty`, a new slab is rounded up by at most an eighth, so that near sizes can reuse it.
+    fn take_large(self: &Arc<Self>, size: u64, thrifty: bool) -> Result<Option<Block>> {
+        let mut cache = self.large.lock();
+        let fitting = (size, 0)..=(size.saturating_add(size / 8), u64::MAX);
+        let key = cache.slabs.range(fitting).next().map(|(key, _)| *key);
+        let slab = match key.and_then(|key| cache.slabs.remove(&key)) {
+            Some(slab) => {
+                cache.bytes -= slab.size;
+                drop(cache);
+                slab
+            }
+            None => {
+                let bloated = cache.bytes > CACHE_FLOOR.max(self.peak.load(Ordering::Relaxed));
+                drop(cache);
+                if bloated {
+                    self.trim_large();
+                }
+                let step = if thrifty { 1 } else { 1 << size.ilog2().saturating_sub(4) };
+                let rounded = size.checked_next_multiple_of(step).unwrap_or(size).min(self.largest);
+                let Some(slab) = self.reserve(rounded)? else { return Ok(None) };
+                Arc::new(slab)
+            }
+        };
+        let (size, home) = (slab.size, Home::Large(self.clone()));
+        Ok(Some(self.count(Block { slab: Some(slab), offset: 0, size, home })))
+    }
+
+    /// Asks the driver for a slab. `None` means that the limit or the driver said no.
+    fn reserve(&self, size: u64) -> Result<Option<Slab>> {
+        let grow = |reserved: u64| {
+            reserved.checked_add(size).filter(|&sum| sum <= self.limit.unwrap_or(u64::MAX))
+        };
+        if self.reserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow).is_err() {
+            return Ok(None);
+        }
+        match self.supplier.allocate(size) {
+            Ok(slab) => {
+                self.allocations.fetch_add(1, Ordering::Relaxed);
+                tracing::debug!(pool = self.name, bytes = size, "reserved memory");
+                Ok(Some(slab))
+            }
+            Err(error) => {
+                self.reserved.fetch_sub(size, Ordering::Relaxed);
+                if matches!(error, Error::OutOfMemory { .. }) { Ok(None) } else { Err(error) }
+            }
+        }
+    }
+
+    fn count(&self, block: Block) -> Block {
+        let in_use = self.in_use.fetch_add(block.size, Ordering::Relaxed) + block.size;
+        if in_use > self.peak.load(Ordering::Relaxed) {
+            self.peak.fetch_max(in_use, Ordering::Relaxed);
+        }
+        block
+    }
+}
+
+impl Block {
+    /// A block of memory that belongs to no pool.
+    pub(crate) fn adopt(slab: Slab) -> Self {
+        Self { offset: 0, size: slab.size, slab: Some(Arc::new(slab)), home: Home::Adopted }
+    }
+
+    pub(super) fn slab(&self) -> &Slab {
+        self.slab.as_ref().expect("a block has its slab until it is dropped")
+    }
+
+    pub(super) fn shares_slab(&self) -> bool {
+        matches!(self.home, Home::Small { .. })
+    }
+
+    pub(super) fn doom(&self) -> Option<Doom> {
+        let (Home::Small { pool, .. } | Home::Large(pool)) = &self.home else { return None };
+        pool.doomed.lock().0 += 1;
+        Some(Doom(pool.clone()))
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let Some(slab) = self.slab.take() else { return };
+        match &self.home {
+            Home::Small { pool, shard, position } => {
+                // The arena still has the slab, so whoever trims it is the one who frees it.
+                drop(slab);
+                pool.in_use.fetch_sub(self.size, Ordering::Relaxed);
+                pool.small[*shard].0.lock().give_back(*position, self.size);
+            }
+            Home::Large(pool) => {
+                pool.in_use.fetch_sub(self.size, Ordering::Relaxed);
+                let mut cache = pool.large.lock();
+                cache.clock += 1;
+                cache.bytes += self.size;
+                let key = (self.size, !cache.clock);
+                cache.slabs.insert(key, slab);
+            }
+            Home::Adopted => {}
+        }
+    }
+}
+
+impl Drop for Doom {
+    fn drop(&mut self) {
+        let mut doomed = self.0.doomed.lock();
+        *doomed = (doomed.0 - 1, doomed.1 + 1);
+        drop(doomed);
+        self.0.freed.notify_all();
+    }
+}

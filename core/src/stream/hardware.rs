@@ -1,0 +1,162 @@
+//! One open backend, with the state that all its streams share: loss, and holds.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::{Cause, Deps, Event, Ticket};
+use crate::backend::erased::{Driver, Object};
+use crate::backend::{Backend, DeviceInfo};
+use crate::sync::{Mutex, process_generation};
+use crate::{Error, Result};
+
+/// A number that no other device or stream of this process has.
+pub(super) fn unique_key() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+pub(super) fn forked(device: &str) -> Error {
+    Error::device_lost(
+        device,
+        "it was opened before this process forked; open it again in the child",
+    )
+}
+
+pub(crate) struct Hardware {
+    pub(crate) driver: Box<dyn Driver>,
+    pub(crate) info: DeviceInfo,
+    pub(crate) key: u64,
+    generation: u32,
+    lost: OnceLock<Error>,
+    /// Guards the open holds. Tickets are dropped outside it.
+    gates: Mutex<Vec<Gate>>,
+    any_gate: AtomicBool,
+}
+
+struct Gate {
+    streams: Vec<u64>,
+    ticket: Ticket,
+}
+
+/// A backend's event, and where it was recorded.
+pub(crate) struct Fence {
+    pub(crate) raw: Object,
+    pub(crate) device: u64,
+    pub(super) stream: u64,
+    pub(super) position: u64,
+}
+
+impl Hardware {
+    pub(crate) fn new(backend: impl Backend) -> Self {
+        Self {
+            info: backend.describe(),
+            driver: Box::new(backend),
+            key: unique_key(),
+            generation: process_generation(),
+            lost: OnceLock::new(),
+            gates: Mutex::default(),
+            any_gate: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != process_generation()
+    }
+
+    /// Fails if the device can take no more work.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(forked(self.info.id()));
+        }
+        self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Passes on a backend's result, noting a loss. Held work is let go then, so that it can fail.
+    /// That runs continuations, so no lock may be held.
+    pub(crate) fn observe<T>(&self, result: Result<T>) -> Result<T> {
+        if let Err(error @ Error::DeviceLost { .. }) = &result
+            && self.lost.set(error.clone()).is_ok()
+        {
+            tracing::error!(device = self.info.id(), %error, "device lost");
+            self.open_gates(|_| true);
+        }
+        result
+    }
+
+    /// Blocks until `fence` has completed.
+    pub(crate) fn synchronize(&self, fence: &Fence) -> Result<()> {
+        // Some drivers report success for work that was lost with the device.
+        self.observe(self.driver.synchronize(&fence.raw)).and_then(|()| self.check())
+    }
+
+    /// Makes an event of the user's own backend event.
+    pub(crate) fn adopt(self: &Arc<Self>, raw: Object) -> Event {
+        let fence = Arc::new(Fence { raw, device: self.key, stream: unique_key(), position: 0 });
+        let ticket = Ticket::new(Cause::User);
+        let (event, hardware) = (ticket.event(), self.clone());
+        ticket.submit(vec![fence.clone()]);
+        // It may take any time, as a callback may.
+        super::callback::run(Box::new(move || {
+            ticket.report(hardware.synchronize(&fence));
+            drop((fence, hardware));
+        }));
+        event
+    }
+
+    pub(super) fn hold(self: &Arc<Self>, streams: Vec<u64>) -> Hold {
+        let ticket = Ticket::new(Cause::User);
+        let hold = Hold { hardware: self.clone(), event: ticket.event() };
+        let mut gates = self.gates.lock();
+        gates.push(Gate { streams, ticket });
+        self.any_gate.store(true, Ordering::Release);
+        hold
+    }
+
+    pub(super) fn is_held(&self, stream: u64) -> bool {
+        self.any_gate.load(Ordering::Acquire)
+            && self.gates.lock().iter().any(|gate| gate.streams.contains(&stream))
+    }
+
+    /// Adds the holds on `stream` to `deps`.
+    pub(super) fn add_holds(&self, stream: u64, deps: &mut Deps) {
+        for gate in self.gates.lock().iter().filter(|gate| gate.streams.contains(&stream)) {
+            deps.after(&gate.ticket.event());
+        }
+    }
+
+    fn open_gates(&self, chosen: impl Fn(&Gate) -> bool) {
+        let mut gates = self.gates.lock();
+        let opened: Vec<Gate> = gates.extract_if(.., |gate| chosen(gate)).collect();
+        self.any_gate.store(!gates.is_empty(), Ordering::Release);
+        drop(gates);
+        drop(opened);
+    }
+}
+
+/// Withholds work from some streams until it is dropped, so that a test can force an order.
+///
+/// It affects calls made while it lives. Work that may use any stream of a set takes one that is not
+/// held, if there is one.
+#[must_use = "dropping a hold releases it"]
+pub struct Hold {
+    hardware: Arc<Hardware>,
+    event: Event,
+}
+
+impl Hold {
+    /// Lets the withheld work go, as dropping does.
+    pub fn release(self) {}
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.hardware.open_gates(|gate| gate.ticket.event().key() == self.event.key());
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hold").field("device", &self.hardware.info.id()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,170 @@
+//! One stream: a backend's queue, a thread that feeds it, and a thread that watches it.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use super::hardware::unique_key;
+use super::worker::{Sender, Worker};
+use super::{Fence, Hardware, StreamId, Ticket};
+use crate::backend::erased::RawStream;
+use crate::sync::Mutex;
+use crate::{Error, Result};
+
+/// How often recording is tried before the device counts as lost.
+const RECORD_ATTEMPTS: usize = 3;
+
+thread_local!(static ENQUEUEING: Cell<bool> = const { Cell::new(false) });
+
+// Threads that work on different streams should not share a cache line.
+#[repr(align(128))]
+pub(crate) struct Stream {
+    pub(crate) id: StreamId,
+    pub(crate) key: u64,
+    /// Guards the backend's stream, which is made on first use, from one enqueue to its record. It
+    /// is the outermost lock, and the only one under which a backend or a kernel's launch runs: that
+    /// is what makes an event cover exactly one operation's work.
+    raw: Mutex<Option<RawStream>>,
+    hardware: Arc<Hardware>,
+    submissions: AtomicU64,
+    /// How many operations have been given to this stream and are not complete.
+    load: AtomicUsize,
+    feeder: Worker,
+    watcher: Worker,
+}
+
+/// Counts one operation in a stream's load.
+pub(crate) struct Busy(Arc<Stream>);
+
+impl Stream {
+    pub(crate) fn new(hardware: &Arc<Hardware>, id: StreamId) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            key: unique_key(),
+            raw: Mutex::new(None),
+            hardware: hardware.clone(),
+            submissions: AtomicU64::new(0),
+            load: AtomicUsize::new(0),
+            feeder: Worker::new(format!("tf-{id}")),
+            watcher: Worker::new(format!("tf-watch-{id}")),
+        })
+    }
+
+    /// Whether this thread is inside [`Self::submit`], as a kernel's launch is. It must not enter
+    /// again, so any transfer that it starts goes to a worker.
+    pub(crate) fn is_enqueueing() -> bool {
+        ENQUEUEING.get()
+    }
+
+    pub(crate) fn load(&self) -> usize {
+        self.load.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn submissions(&self) -> u64 {
+        self.submissions.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn occupy(self: &Arc<Self>) -> Busy {
+        self.load.fetch_add(1, Ordering::Relaxed);
+        Busy(self.clone())
+    }
+
+    /// The way to the stream's own thread. It does not keep the stream alive, so a task that lets go
+    /// of the device is the last to do so.
+    pub(crate) fn feeder(&self) -> Sender {
+        self.feeder.sender()
+    }
+
+    /// Waits for `after` on the device, calls `enqueue`, and records an event behind it.
+    ///
+    /// Work may be running even when the result is an error. It has ended when the fence has
+    /// completed, or at once if there is none.
+    pub(crate) fn submit(
+        &self,
+        after: &[Arc<Fence>],
+        enqueue: impl FnOnce(&mut RawStream) -> Result<()>,
+    ) -> (Option<Arc<Fence>>, Result<()>) {
+        let driver = &self.hardware.driver;
+        let mut slot = self.raw.lock();
+        let opened = self.hardware.check().and_then(|()| match &mut *slot {
+            Some(raw) => Ok(raw),
+            empty => Ok(empty.insert(driver.create_stream(self.id.kind())?)),
+        });
+        let raw = match opened {
+            Ok(raw) => raw,
+            Err(error) => {
+                drop(slot);
+                return (None, self.hardware.observe(Err(error)));
+            }
+        };
+        ENQUEUEING.set(true);
+        let mut result = Error::catch(|| {
+            for fence in after.iter().filter(|fence| fence.stream != self.key) {
+                // SAFETY: a fence exists only once recorded, and callers pass this device's alone.
+                unsafe { driver.wait(raw, &fence.raw) }?;
+            }
+            enqueue(raw)
+        });
+        ENQUEUEING.set(false);
+        let mut recorded = driver.record(raw);
+        for _ in 1..RECORD_ATTEMPTS {
+            let Err(error) = &recorded else { break };
+            if matches!(error, Error::DeviceLost { .. }) {
+                break;
+            }
+            result = result.and(Err(error.clone()));
+            recorded = driver.record(raw);
+        }
+        let position = self.submissions.fetch_add(1, Ordering::Relaxed);
+        drop(slot);
+        let result = self.hardware.observe(result);
+        match recorded {
+            Ok(raw) => (
+                Some(Arc::new(Fence {
+                    raw,
+                    device: self.hardware.key,
+                    stream: self.key,
+                    position,
+                })),
+                result,
+            ),
+            Err(error @ Error::DeviceLost { .. }) => (None, self.hardware.observe(Err(error))),
+            Err(error) => {
+                let reason = format!("no event can be recorded: {error}");
+                (
+                    None,
+                    self.hardware.observe(Err(Error::device_lost(self.hardware.info.id(), reason))),
+                )
+            }
+        }
+    }
+
+    /// Keeps `ticket` and `used` until `fence` completes, and reports its outcome.
+    pub(crate) fn watch(&self, fence: &Arc<Fence>, ticket: &Ticket, used: impl Send + 'static) {
+        match self.hardware.observe(self.hardware.driver.poll(&fence.raw)) {
+            Ok(false) => {}
+            Ok(true) => return ticket.report(self.hardware.check()),
+            Err(error) => return ticket.report(Err(error)),
+        }
+        let (fence, ticket, hardware) = (fence.clone(), ticket.clone(), self.hardware.clone());
+        self.watcher.sender().push(Box::new(move || {
+            ticket.report(hardware.synchronize(&fence));
+            drop((used, fence, hardware));
+            drop(ticket);
+        }));
+    }
+}
+
+impl std::ops::Deref for Busy {
+    type Target = Arc<Stream>;
+
+    fn deref(&self) -> &Arc<Stream> {
+        &self.0
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.load.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,212 @@
+//! Values back to the host.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::job::{Borrows, Choice, Job};
+use super::upload::is_object;
+use super::work::{End, plan_between};
+use super::{Engine, TransferOptions};
+use crate::backend::{Direction, StreamKind};
+use crate::literal::{ArrayMut, Literal};
+use crate::memory::{Allocation, Content, ShapedBuffer, Share};
+use crate::relayout::{Geometry, Plan};
+use crate::shape::{ArrayShape, ElementType, Shape};
+use crate::stream::{Event, Pending};
+use crate::{Error, Result};
+
+/// A literal of `shape` in host `memory`, which is there unless the shape has no bytes.
+///
+/// # Safety
+/// The memory has the shape's size. The literal is not read until it has been written, and it is not
+/// written after that.
+pub(super) unsafe fn literal_in(shape: &ArrayShape, memory: Option<Arc<Allocation>>) -> Literal {
+    #[repr(align(64))]
+    struct Aligned;
+    let start = memory.as_ref().map_or(std::ptr::dangling::<Aligned>().cast(), |memory| {
+        memory.host_pointer().cast_const()
+    });
+    let owner: Arc<dyn Send + Sync> = match memory {
+        Some(memory) => memory,
+        None => Arc::new(()),
+    };
+    // SAFETY: the caller's guarantee, and the literal keeps the memory.
+    unsafe { Literal::from_raw(shape.clone(), start, owner) }
+}
+
+/// Rebuilds the tree of `value` as a literal of `shape`, with `array` making each array.
+fn assemble(
+    value: &ShapedBuffer,
+    shape: &Shape,
+    array: &mut impl FnMut(&ShapedBuffer, &ArrayShape) -> Literal,
+) -> Literal {
+    match (&value.content, shape) {
+        (Content::Host(object), _) => object.clone(),
+        (Content::Tuple(tuple), Shape::Tuple(shapes)) => {
+            let elements = tuple.elements.iter().zip(shapes.elements());
+            Literal::tuple_with_shape(
+                shape.clone(),
+                elements.map(|(value, shape)| assemble(value, shape, array)).collect(),
+            )
+        }
+        (_, Shape::Array(shape)) => array(value, shape),
+        _ => Literal::token(),
+    }
+}
+
+impl Engine {
+    pub(super) fn download_job(
+        self: &Arc<Self>,
+        value: &ShapedBuffer,
+        options: &TransferOptions,
+    ) -> Job {
+        let mut job = Job::new("download", Choice::new(self, StreamKind::Download, options.stream));
+        job.describe(&value.device_shape, None);
+        job.deps.needs(&value.defined);
+        job
+    }
+
+    pub(super) fn download_span(
+        &self,
+        value: &ShapedBuffer,
+        options: &TransferOptions,
+    ) -> tracing::span::EnteredSpan {
+        tracing::debug_span!(
+            "transfer",
+            operation = "download",
+            device = self.id(),
+            shape = value.device_shape.brief(),
+            bytes = value.device_shape.byte_size(),
+            stream = options.stream.map(tracing::field::display),
+        )
+        .entered()
+    }
+
+    pub(crate) fn download(
+        self: &Arc<Self>,
+        value: &ShapedBuffer,
+        options: &TransferOptions,
+    ) -> Result<Pending<Literal>> {
+        self.admit(options)?;
+        let _span = self.download_span(value, options);
+        let shape = match options.whole_shape(&value.shape)? {
+            Some(shape) => shape.clone(),
+            None if !options.names_a_shape() => value.shape.clone(),
+            None => value.shape.map_arrays(|array| match options.layout_for(array, false) {
+                Some(layout) if !is_object(&array.clone().into()) => array.with_layout(layout),
+                _ => Ok(array.clone()),
+            })?,
+        };
+        let mut plans = SmallVec::<[_; 1]>::new();
+        for (from, to) in
+            value.device_shape.leaves().zip(shape.leaves()).filter(|(from, _)| from.byte_size() > 0)
+        {
+            if let Some((from, to)) = from.as_array().zip(to.as_array()) {
+                plans.push((plan_between(from, to)?.map(Box::new), to.byte_size()));
+            }
+        }
+        let memory = self.host_memory(plans.iter().map(|(_, bytes)| *bytes))?;
+        let mut destinations = plans.into_iter().zip(memory);
+        let mut job = self.download_job(value, options);
+        let literal = assemble(value, &shape, &mut |leaf, shape| {
+            let to = leaf.memory().and_then(|from| {
+                let ((plan, _), to) = destinations.next()?;
+                job.reads(from, 0..from.len());
+                job.work.keep_memory(&to);
+                let (src, dst) = (End::Memory(self, from, 0), End::Host(to.host_pointer()));
+                job.work.convert(src, from.len(), plan.map(|plan| *plan), dst, to.len());
+                Some(to)
+            });
+            // SAFETY: the memory was sized for the shape, and `Pending` hides it until the job is done.
+            unsafe { literal_in(shape, to) }
+        });
+        Ok(Pending::new(job.start(), literal))
+    }
+
+    /// Downloads an array into the caller's memory, and waits.
+    pub(crate) fn download_into(
+        self: &Arc<Self>,
+        value: &ShapedBuffer,
+        mut to: ArrayMut<'_>,
+        options: &TransferOptions,
+    ) -> Result<()> {
+        self.admit(options)?;
+        let _span = self.download_span(value, options);
+        let shape = value.array_shape()?;
+        if !to.shape().same_elements(shape) {
+            return Err(Error::mismatch(
+                format_args!("a destination for {}", value.shape),
+                to.shape(),
+            ));
+        }
+        let Some(from) = value.memory() else { return value.defined.wait() };
+        let plan = match to.is_laid_out() {
+            true => plan_between(shape, to.shape())?,
+            false => Some(Plan::new(&Geometry::of(shape), &to.geometry())?),
+        };
+        let mut job = self.download_job(value, options);
+        job.borrows = Borrows::Destination;
+        job.reads(from, 0..from.len());
+        job.work.convert(
+            End::Memory(self, from, 0),
+            from.len(),
+            plan,
+            End::Host(to.as_mut_ptr()),
+            to.shape().byte_size(),
+        );
+        let result = job.start().wait();
+        // SAFETY: the job has completed, so nothing else writes the destination.
+        unsafe { to.finish() };
+        result
+    }
+
+    /// Downloads `range` of an array's device bytes, or of a tuple's table.
+    pub(crate) fn download_bytes(
+        self: &Arc<Self>,
+        value: &ShapedBuffer,
+        range: std::ops::Range<u64>,
+        options: &TransferOptions,
+    ) -> Result<Pending<Literal>> {
+        self.admit(options)?;
+        let _span = self.download_span(value, options);
+        let len = range.end - range.start;
+        let shape = ArrayShape::new(ElementType::U8, [len])?;
+        let to = self.host_memory((len > 0).then_some(len))?.pop();
+        let mut job = self.download_job(value, options);
+        if let Some((from, to)) = value.memory().zip(to.as_ref()) {
+            job.reads(from, range.clone());
+            job.work.keep_memory(to);
+            job.work.copy(End::Memory(self, from, range.start), End::Host(to.host_pointer()), len);
+        }
+        // SAFETY: the memory was sized for the shape, and `Pending` hides it until the job is done.
+        Ok(Pending::new(job.start(), unsafe { literal_in(&shape, to) }))
+    }
+
+    /// An immutable value's own memory as a literal, in its device layout.
+    pub(crate) fn view(&self, value: &ShapedBuffer) -> Result<Pending<Literal>> {
+        let readable = |memory: &Share| memory.pointer(Direction::Download);
+        if value
+            .leaves()
+            .iter()
+            .filter_map(|leaf| leaf.memory())
+            .any(|memory| readable(memory).is_none())
+        {
+            return Err(Error::unsupported(format!(
+                "the host cannot read this memory of {}; download it",
+                self.id()
+            )));
+        }
+        // SAFETY: the share keeps the memory alive and immutable, the shape is its own, and `Pending`
+        // hides it until it is defined.
+        let literal = assemble(value, &value.device_shape, &mut |leaf, shape| unsafe {
+            match leaf.memory().and_then(|memory| Some((readable(memory)?, memory))) {
+                Some((start, memory)) => {
+                    Literal::from_raw(shape.clone(), start, Arc::new(memory.clone()))
+                }
+                None => literal_in(shape, None),
+            }
+        });
+        Ok(Pending::new(Event::clone(&value.defined), literal))
+    }
+}

@@ -1,0 +1,251 @@
+//! Everything that one open device has: its backend, streams, pools and manager.
+
+use std::collections::HashMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{DeviceOptions, Hints, TransferOptions};
+use crate::backend::{Backend, DeviceKind, Direction};
+use crate::memory::{Allocation, Block, Pool, PoolStats, Request, Slab, Staging, Supplier};
+use crate::shape::{ArrayShape, ElementType, MemorySpace, Shape};
+use crate::stream::{Deps, Event, EventList, Hardware, Streams};
+use crate::sync::Mutex;
+use crate::{Error, Result};
+
+/// A snapshot of a device's memory and activity.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceStats {
+    /// Device memory.
+    pub memory: PoolStats,
+    /// Pinned host memory that holds buffers.
+    pub pinned: PoolStats,
+    /// The other spaces that the backend declares, such as fast memory.
+    pub other_spaces: Vec<(MemorySpace, PoolStats)>,
+    /// Staging chunks.
+    pub staging: PoolStats,
+    /// Ordinary host memory: downloaded literals, and data that is set aside or converted.
+    pub host: PoolStats,
+    /// How many batches of work have been submitted to the backend, each with one event.
+    pub submissions: u64,
+}
+
+impl DeviceStats {
+    /// How many allocations all the pools have made. In a steady loop it stops rising.
+    pub fn driver_allocations(&self) -> u64 {
+        let pools = [&self.memory, &self.pinned, &self.staging, &self.host].into_iter();
+        pools
+            .chain(self.other_spaces.iter().map(|(_, pool)| pool))
+            .map(|pool| pool.driver_allocations)
+            .sum()
+    }
+}
+
+pub(crate) struct Engine {
+    pub(crate) hardware: Arc<Hardware>,
+    pub(crate) streams: Streams,
+    pub(super) options: DeviceOptions,
+    pub(super) staging: Arc<Staging>,
+    /// Device memory, pinned memory, and then the other spaces.
+    pools: Vec<(MemorySpace, Arc<Pool>)>,
+    host: Arc<Pool>,
+    /// Guards the work that outlived its call. No other lock is taken under it.
+    outstanding: Mutex<EventList>,
+    /// Guards whether direct copies to the device with each key work. No other lock is taken under it.
+    pub(super) links: Mutex<HashMap<u64, bool>>,
+}
+
+impl Engine {
+    pub(crate) fn new(backend: impl Backend, options: DeviceOptions) -> Result<Arc<Self>> {
+        if !(1..=64).contains(&options.streams_per_set) {
+            return Err(Error::invalid(format!(
+                "streams_per_set is {}, not 1 to 64",
+                options.streams_per_set
+            )));
+        }
+        if options.staging_limit < Staging::SMALLEST_LIMIT {
+            let (found, least) = (options.staging_limit, Staging::SMALLEST_LIMIT);
+            return Err(Error::invalid(format!(
+                "staging_limit is {found} bytes, but must be at least {least}"
+            )));
+        }
+        let hardware = Arc::new(Hardware::new(backend));
+        let (id, declared) = (hardware.info.id(), hardware.info.memory_spaces());
+        let always = [MemorySpace::DEVICE, MemorySpace::PINNED_HOST];
+        let pool = |&space: &MemorySpace| {
+            let (name, limit) = match space {
+                MemorySpace::DEVICE => (id.to_owned(), options.memory_limit),
+                MemorySpace::PINNED_HOST => (format!("{id} (pinned memory)"), options.pinned_limit),
+                _ => (format!("{id} (memory space {})", space.id()), None),
+            };
+            let supplier = if declared.contains(&space) {
+                Supplier::Backend(hardware.clone(), space)
+            } else {
+                Supplier::Host
+            };
+            (space, Pool::new(name, supplier, limit))
+        };
+        Ok(Arc::new(Self {
+            pools: always
+                .iter()
+                .chain(declared.iter().filter(|space| !always.contains(space)))
+                .map(pool)
+                .collect(),
+            host: Pool::new("the host".into(), Supplier::Host, None),
+            streams: Streams::new(&hardware, options.streams_per_set, options.single_stream),
+            staging: Staging::new(&hardware, options.staging_limit),
+            outstanding: Mutex::default(),
+            links: Mutex::default(),
+            options,
+            hardware,
+        }))
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        self.hardware.info.id()
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        self.hardware.info.kind() == DeviceKind::Host
+    }
+
+    /// Fails unless the device works and has the stream that `options` picks.
+    pub(crate) fn admit(&self, options: &TransferOptions) -> Result<()> {
+        self.hardware.check()?;
+        options.stream.map_or(Ok(()), |stream| self.streams.check(stream))
+    }
+
+    /// Fails unless a buffer on `other`, described as `what`, is on this device.
+    pub(crate) fn check_same(&self, other: &Engine, what: impl FnOnce() -> String) -> Result<()> {
+        if std::ptr::eq(self, other) {
+            return Ok(());
+        }
+        let twin = if self.id() == other.id() { " (another opening of it)" } else { "" };
+        Err(Error::WrongDevice {
+            what: what(),
+            expected: self.id().into(),
+            found: format!("{}{twin}", other.id()),
+        })
+    }
+
+    pub(crate) fn stats(&self) -> DeviceStats {
+        DeviceStats {
+            memory: self.pools[0].1.stats(),
+            pinned: self.pools[1].1.stats(),
+            other_spaces: self.pools[2..]
+                .iter()
+                .map(|(space, pool)| (*space, pool.stats()))
+                .collect(),
+            staging: self.staging.stats(),
+            host: self.host.stats(),
+            submissions: self.streams.submissions(),
+        }
+    }
+
+    pub(crate) fn trim(&self) {
+        self.pools.iter().for_each(|(_, pool)| pool.trim());
+        self.host.trim();
+        self.staging.trim();
+    }
+
+    pub(super) fn track(&self, event: &Event) {
+        if !event.is_complete() {
+            self.outstanding.lock().push(event);
+        }
+    }
+
+    /// An event for the end, good or bad, of all work so far.
+    pub(crate) fn barrier(&self) -> Event {
+        let mut deps = Deps::default();
+        self.outstanding.lock().pending().for_each(|event| deps.after(event));
+        deps.join()
+    }
+
+    pub(super) fn pool(&self, space: MemorySpace) -> Result<&Arc<Pool>> {
+        let found = self.pools.iter().find(|(own, _)| *own == space).map(|(_, pool)| pool);
+        found.ok_or_else(|| {
+            let spaces: Vec<_> =
+                self.pools.iter().map(|(space, _)| space.id().to_string()).collect();
+            Error::unsupported(format!(
+                "{} has no memory space {}; it has {}",
+                self.id(),
+                space.id(),
+                spaces.join(", ")
+            ))
+        })
+    }
+
+    /// Ordinary host memory for each of `sizes`, none of which is zero.
+    pub(super) fn host_memory(
+        &self,
+        sizes: impl IntoIterator<Item = u64>,
+    ) -> Result<SmallVec<[Arc<Allocation>; 1]>> {
+        let request = |len| Request { pool: &self.host, len, reserve: len };
+        Allocation::many(&sizes.into_iter().map(request).collect::<SmallVec<[_; 1]>>(), 0, false)
+    }
+
+    /// Pinned memory with any contents; `len` is not zero.
+    pub(crate) fn pinned_memory(&self, len: u64) -> Result<Arc<Allocation>> {
+        self.hardware.check()?;
+        Ok(Allocation::many(&[Request { pool: &self.pools[1].1, len, reserve: len }], 0, false)?
+            .remove(0))
+    }
+
+    /// Pins the user's memory where it is, if the backend can.
+    ///
+    /// # Safety
+    /// `owner` keeps the `len` bytes at `start` valid, for reads and writes, and `len` is not zero.
+    pub(crate) unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        owner: Box<dyn Send>,
+    ) -> Result<Arc<Allocation>> {
+        self.hardware.check()?;
+        // SAFETY: the slab drops the registration before the owner.
+        let registered =
+            self.hardware.observe(unsafe { self.hardware.driver.register_host(start, len) })?;
+        let slab = Slab::of_host(
+            start,
+            len as u64,
+            owner,
+            registered.map(|memory| (memory, self.hardware.key)),
+        );
+        Ok(Allocation::new(Arc::new(Block::adopt(slab)), 0, len as u64, 0))
+    }
+
+    /// Where the host should write (`Upload`) or read (`Download`) `memory`, if not through staging.
+    pub(super) fn direct(&self, memory: &Allocation, direction: Direction) -> Option<*mut u8> {
+        let staged = self.options.force_staging
+            && memory.space() != MemorySpace::PINNED_HOST
+            && memory.memory_on(self.hardware.key).is_some();
+        memory.pointer(direction).filter(|_| !staged)
+    }
+
+    /// The shape that a value gets here. `host` has the default layout.
+    pub(crate) fn device_shape(&self, host: &Shape, options: &TransferOptions) -> Result<Shape> {
+        if let Some(shape) = options.whole_shape(host)? {
+            return Ok(shape.clone());
+        }
+        let space =
+            options.memory_space.filter(|&space| self.pools.iter().any(|(own, _)| *own == space));
+        let hints = Hints::new(space.unwrap_or(MemorySpace::DEVICE));
+        let choose = |array: &ArrayShape| match options.layout_for(array, true) {
+            _ if array.element_type() == ElementType::String => Ok(array.clone()),
+            Some(layout) if layout.memory_space() != MemorySpace::DEVICE => {
+                array.with_layout(layout)
+            }
+            Some(layout) => array.with_layout(layout.with_memory_space(hints.memory_space)),
+            None => match self.options.manager.device_shape(array, &hints)? {
+                chosen if chosen.same_elements(array) => Ok(chosen),
+                chosen => Err(Error::mismatch(
+                    format_args!("the transfer manager to lay out {array}"),
+                    chosen,
+                )),
+            },
+        };
+        host.map_arrays(choose)
+    }
+}

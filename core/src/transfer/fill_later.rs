@@ -1,0 +1,220 @@
+//! Values that exist before their data.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::build::{Arrays, Blueprint};
+use super::job::{Borrows, Choice, Job};
+use super::upload::HostLeaf;
+use super::work::End;
+use super::{Engine, TransferOptions};
+use crate::backend::StreamKind;
+use crate::literal::LiteralRef;
+use crate::memory::{Allocation, Content, ShapedBuffer};
+use crate::shape::{ArrayShape, Shape};
+use crate::stream::{Cause, Deps, Event, StreamId, Ticket};
+use crate::{Error, Result};
+
+/// How many fillers there are. While there are none, no kernel needs to look for unfilled inputs.
+pub(super) static FILLERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Supplies the data of a buffer from [`Device::reserve`](crate::Device::reserve).
+///
+/// Leaves are counted depth first. Each becomes ready as soon as all its bytes have arrived, and each
+/// byte is written once. Dropping the filler fails the leaves that still have gaps.
+pub struct Filler {
+    engine: Arc<Engine>,
+    stream: Option<StreamId>,
+    leaves: Vec<Leaf>,
+}
+
+struct Leaf {
+    shape: Shape,
+    /// There until the leaf has all its bytes, or has failed. A leaf with no bytes never has it.
+    open: Option<Open>,
+    defined: Event,
+}
+
+struct Open {
+    memory: Arc<Allocation>,
+    shape: ArrayShape,
+    ticket: Ticket,
+    writes: Deps,
+    /// The ranges written so far, from start to end, with neighbours merged.
+    written: BTreeMap<u64, u64>,
+}
+
+impl Engine {
+    pub(crate) fn reserve(
+        self: &Arc<Self>,
+        shape: &Shape,
+        options: &TransferOptions,
+    ) -> Result<(ShapedBuffer, Filler)> {
+        let (shape, device_shape) = &self.shapes_for(shape, options)?;
+        let plan = Blueprint {
+            operation: "reserve",
+            shape,
+            device_shape,
+            options,
+            route: None,
+            arrays: Arrays::Immutable,
+        };
+        FILLERS.fetch_add(1, Ordering::AcqRel);
+        let mut filler =
+            Filler { engine: self.clone(), stream: options.stream, leaves: Vec::new() };
+        let value = self.build(&plan, None, &mut |_, shape, memory| {
+            let open = memory.as_ref().zip(shape.as_array()).map(|(memory, shape)| Open {
+                memory: Arc::clone(memory),
+                shape: shape.clone(),
+                ticket: Ticket::new(Cause::Unfilled),
+                writes: Deps::default(),
+                written: BTreeMap::new(),
+            });
+            let defined = open.as_ref().map_or(Event::ready(), |open| open.ticket.event());
+            filler.leaves.push(Leaf { shape: shape.clone(), open, defined: defined.clone() });
+            Ok((memory.map_or(Content::Nothing, Content::Array), defined))
+        })?;
+        Ok((value, filler))
+    }
+}
+
+impl Filler {
+    /// Writes `bytes` at `offset` of a leaf's device bytes, as they lie. The call is done with them
+    /// when it returns.
+    pub fn write_bytes(&mut self, leaf: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        let len = bytes.len() as u64;
+        Error::check_bounds("bytes", offset, len, self.leaf(leaf)?.shape.byte_size())?;
+        self.supply(leaf, offset..offset + len, |job, engine, open| {
+            job.borrows = Borrows::Source;
+            job.work.copy(
+                End::Host(bytes.as_ptr().cast_mut()),
+                End::Memory(engine, &open.memory, offset),
+                len,
+            );
+            Ok(())
+        })
+    }
+
+    /// Writes a whole leaf, converting it to the device layout as an upload does.
+    pub fn write<'a>(&mut self, leaf: usize, array: impl Into<LiteralRef<'a>>) -> Result<()> {
+        let (array, shape) = (array.into(), &self.leaf(leaf)?.shape);
+        if !array.shape().same_elements(shape) {
+            return Err(Error::mismatch(shape.with_default_layout(), array.shape().brief()));
+        }
+        self.supply(leaf, 0..shape.byte_size(), |job, engine, open| {
+            let host = HostLeaf::all_of(&array)[0];
+            host.write(job, host.source_for(&open.shape)?, engine, &open.memory);
+            if let HostLeaf::Owned(literal) = host {
+                job.work.keep(literal.clone());
+            }
+            Ok(())
+        })
+    }
+
+    /// Fails one leaf with `error`, unless it already has all its bytes.
+    pub fn fail_leaf(&mut self, leaf: usize, error: Error) -> Result<()> {
+        self.leaf(leaf)?;
+        self.leaves[leaf].close(Err(error));
+        Ok(())
+    }
+
+    /// Fails every leaf that still has gaps with `error`.
+    pub fn fail(mut self, error: Error) {
+        self.leaves.iter_mut().for_each(|leaf| leaf.close(Err(error.clone())));
+    }
+
+    /// Ends the filling, and returns an event for the arrival of all the data. A gap is an error
+    /// here, and fails its leaf.
+    pub fn finish(mut self) -> Result<Event> {
+        self.close_gaps()?;
+        Ok(Event::all(self.leaves.iter().map(|leaf| &leaf.defined)))
+    }
+
+    fn leaf(&self, leaf: usize) -> Result<&Leaf> {
+        Error::check_bounds("leaf", leaf as u64, 1, self.leaves.len() as u64)
+            .map(|()| &self.leaves[leaf])
+    }
+
+    fn supply(
+        &mut self,
+        index: usize,
+        range: Range<u64>,
+        add: impl FnOnce(&mut Job, &Engine, &Open) -> Result<()>,
+    ) -> Result<()> {
+        if let Err(lost) = self.engine.hardware.check() {
+            self.leaves.iter_mut().for_each(|leaf| leaf.close(Err(lost.clone())));
+            return Err(lost);
+        }
+        if range.is_empty() {
+            return Ok(());
+        }
+        let leaf = &mut self.leaves[index];
+        let is_new = |open: &&mut Open| {
+            open.written.range(..range.end).next_back().is_none_or(|(_, &end)| end <= range.start)
+        };
+        let Some(open) = leaf.open.as_mut().filter(is_new) else {
+            return Err(Error::invalid(format!(
+                "some of bytes {range:?} of leaf {index} are already written or failed"
+            )));
+        };
+        let mut job =
+            Job::new("upload", Choice::new(&self.engine, StreamKind::Upload, self.stream));
+        job.describe(&leaf.shape, None);
+        add(&mut job, &self.engine, open)?;
+        open.writes.needs(&job.start());
+        let end = open.written.remove(&range.end).unwrap_or(range.end);
+        match open.written.range_mut(..range.start).next_back() {
+            Some((_, before)) if *before == range.start => *before = end,
+            _ => _ = open.written.insert(range.start, end),
+        }
+        if open.written.get(&0) == Some(&open.memory.len()) {
+            leaf.close(Ok(()));
+        }
+        Ok(())
+    }
+
+    fn close_gaps(&mut self) -> Result<()> {
+        let mut first = Ok(());
+        for (index, leaf) in self.leaves.iter_mut().enumerate() {
+            let Some(open) = &leaf.open else { continue };
+            let (gap, size) = (open.written.get(&0).unwrap_or(&0), open.memory.len());
+            let reason =
+                format!("the filler ended without byte {gap} of the {size} in leaf {index}");
+            let error = Error::Unfilled { reason };
+            first = first.and(Err(error.clone()));
+            leaf.close(Err(error));
+        }
+        first
+    }
+}
+
+impl Leaf {
+    fn close(&mut self, outcome: Result<()>) {
+        let Some(Open { memory, ticket, writes, .. }) = self.open.take() else { return };
+        drop(memory);
+        ticket.report(outcome);
+        // The writes are named before the cause changes, so a search never finds neither.
+        writes.complete(ticket.clone());
+        ticket.set_cause(Cause::Transfer);
+    }
+}
+
+impl Drop for Filler {
+    fn drop(&mut self) {
+        _ = self.close_gaps();
+        FILLERS.fetch_sub(1, Ordering::AcqRel);
+    }
+}
+
+impl fmt::Debug for Filler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let open = self.leaves.iter().filter(|leaf| leaf.open.is_some()).count();
+        f.debug_struct("Filler")
+            .field("device", &self.engine.id())
+            .field("unfilled_leaves", &open)
+            .finish()
+    }
+}

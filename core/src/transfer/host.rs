@@ -1,0 +1,163 @@
+//! The parts of a transfer that the host's own threads carry out.
+
+use std::ops::Range;
+
+use crate::relayout::{self, Plan};
+use crate::sync::Mutex;
+use crate::{Error, Result, parallel};
+
+/// Produces a value's bytes on demand, straight into staging or device memory, as a file does.
+///
+/// # Safety
+/// `out` holds whatever that memory held before. [`read`](Self::read) must not read it, and must
+/// write all of it when it succeeds.
+pub unsafe trait ByteSource: Send + Sync + 'static {
+    /// Fills `out` with the bytes of leaf number `leaf` from `offset` on. Leaves are counted depth
+    /// first. Several threads call it at once, about in order, and each byte is asked for once.
+    fn read(&self, leaf: usize, offset: u64, out: &mut [u8]) -> Result<()>;
+}
+
+/// Below this, waking other threads costs more than it saves.
+const PARALLEL_FROM: u64 = 256 << 10;
+/// One task's bytes. At the upper end, a task has a huge page to itself.
+const TASK: Range<u64> = 64 << 10..2 << 20;
+
+/// Where some bytes come from. The job that holds it keeps what it points to alive.
+#[derive(Clone, Copy)]
+pub(super) enum Producer {
+    /// The bytes at an address.
+    Bytes(*const u8),
+    /// The output of a plan for the array at an address.
+    Converted(*const u8, *const Plan),
+    /// Sixteen bytes, over and over.
+    Repeated([u8; 16]),
+    Source(*const dyn ByteSource, usize),
+}
+
+/// A step that writes host memory.
+#[derive(Clone)]
+pub(super) enum Part {
+    /// Writes `range` of the producer's bytes at `out`.
+    Produce { from: Producer, range: Range<u64>, out: *mut u8 },
+    /// Runs a whole plan, whose output has `len` bytes.
+    Convert { plan: *const Plan, src: *const u8, dst: *mut u8, len: u64 },
+    /// Scatters `range` of a plan's input, which lies at `input`.
+    Scatter { plan: *const Plan, input: *const u8, range: Range<u64>, dst: *mut u8 },
+}
+
+// SAFETY: a part is a description; `run` states what its pointers must be.
+unsafe impl Sync for Part {}
+
+impl Part {
+    pub(super) fn len(&self) -> u64 {
+        match self {
+            Self::Produce { range, .. } | Self::Scatter { range, .. } => range.end - range.start,
+            Self::Convert { len, .. } => *len,
+        }
+    }
+
+    /// Whether a plan does the work, which has its own way to use the threads.
+    fn is_planned(&self) -> bool {
+        !matches!(
+            self,
+            Self::Produce {
+                from: Producer::Bytes(_) | Producer::Repeated(_) | Producer::Source(..),
+                ..
+            }
+        )
+    }
+
+    /// Runs the bytes `cut` of the part, or all of a planned one.
+    unsafe fn run(&self, cut: Range<u64>, streaming: bool) -> Result<()> {
+        let len = (cut.end - cut.start) as usize;
+        // SAFETY: `run`'s caller vouches for every pointer and range, and `cut` lies in the range.
+        unsafe {
+            match *self {
+                Self::Convert { plan, src, dst, .. } => (*plan).run(src, dst),
+                Self::Scatter { plan, input, ref range, dst } => {
+                    (*plan).run_input(input, range.clone(), dst)
+                }
+                Self::Produce { from, ref range, out } => {
+                    let (start, out) = (range.start + cut.start, out.add(cut.start as usize));
+                    match from {
+                        Producer::Bytes(src) => {
+                            relayout::copy_part(src.add(start as usize), out, len, streaming)
+                        }
+                        Producer::Converted(src, plan) => {
+                            (*plan).run_output(src, range.clone(), out)
+                        }
+                        Producer::Repeated(pattern) => {
+                            repeat(pattern, start, std::slice::from_raw_parts_mut(out, len))
+                        }
+                        Producer::Source(source, leaf) => {
+                            let out = std::slice::from_raw_parts_mut(out, len);
+                            return Error::catch(|| (*source).read(leaf, start, out));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn repeat(mut pattern: [u8; 16], offset: u64, out: &mut [u8]) {
+    if pattern == [pattern[0]; 16] {
+        return out.fill(pattern[0]);
+    }
+    pattern.rotate_left((offset % 16) as usize);
+    let (whole, rest) = out.as_chunks_mut();
+    whole.fill(pattern);
+    rest.copy_from_slice(&pattern[..rest.len()]);
+}
+
+/// Carries out `parts`, on all threads if they are large or many. `streaming` bypasses the caches.
+///
+/// # Safety
+/// Every pointer is valid for what its part does, and nothing else touches what a part writes or
+/// writes what it reads: no other part either.
+pub(super) unsafe fn run(parts: &[Part], streaming: bool) -> Result<()> {
+    // SAFETY: the caller's guarantee.
+    let whole = |part: &Part| unsafe { part.run(0..part.len(), streaming) };
+    let total: u64 = parts.iter().map(Part::len).sum();
+    if total < PARALLEL_FROM || parallel::threads() == 1 {
+        return parts.iter().try_for_each(whole);
+    }
+    let grain =
+        (total / (2 * parallel::threads() as u64)).next_power_of_two().clamp(TASK.start, TASK.end);
+    // A task is a run of whole parts, or a cut of one.
+    let mut tasks: Vec<(Range<usize>, Option<Range<u64>>)> = Vec::new();
+    let (mut first, mut bytes) = (0, 0);
+    for (index, part) in parts.iter().enumerate() {
+        let len = part.len();
+        if len <= grain {
+            bytes += len;
+            if bytes >= grain {
+                tasks.push((first..index + 1, None));
+                (first, bytes) = (index + 1, 0);
+            }
+            continue;
+        }
+        tasks.extend((first < index).then_some((first..index, None)));
+        (first, bytes) = (index + 1, 0);
+        if part.is_planned() {
+            whole(part)?;
+        } else {
+            let cut = |start: u64| (index..index + 1, Some(start..len.min(start + grain)));
+            tasks.extend((0..len).step_by(grain as usize).map(cut));
+        }
+    }
+    tasks.extend((first < parts.len()).then_some((first..parts.len(), None)));
+    let outcome = Mutex::new(Ok(()));
+    parallel::for_each(tasks.len(), &|task| {
+        let result = match tasks[task].clone() {
+            (run, None) => parts[run].iter().try_for_each(whole),
+            // SAFETY: the caller's guarantee, and the cuts of a part are disjoint.
+            (run, Some(cut)) => unsafe { parts[run.start].run(cut, streaming) },
+        };
+        if result.is_err() {
+            *outcome.lock() = result;
+        }
+    });
+    outcome.lock().clone()
+}

@@ -1,0 +1,236 @@
+//! Ordering a user's kernel among the transfers.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::Engine;
+use super::execute::Lane;
+use super::fill_later::FILLERS;
+use super::regions::check_disjoint;
+use super::trace::Trace;
+use crate::backend::StreamKind;
+use crate::backend::erased::RawStream;
+use crate::memory::{Allocation, ShapedBuffer};
+use crate::shape::ArrayShape;
+use crate::stream::{Busy, Cause, Deps, Event, Stage, Stream, StreamId, Ticket};
+use crate::{Error, Result};
+
+/// Bytes that a kernel reads or writes: all of an array, a range of one, or a tuple's table.
+pub(crate) struct Operand {
+    /// There unless the range is empty.
+    pub(crate) memory: Option<Arc<Allocation>>,
+    pub(crate) range: Range<u64>,
+    /// The device shape of the array, unless this is a table.
+    pub(crate) shape: Option<ArrayShape>,
+}
+
+/// What a kernel uses. Nothing is recorded until it is started.
+pub(crate) struct Kernel {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) stream: Option<StreamId>,
+    pub(crate) inputs: Vec<Operand>,
+    pub(crate) outputs: Vec<Operand>,
+    /// The root table of each tuple that was named.
+    pub(crate) tables: Vec<Operand>,
+    /// Inner tables, which the kernel may reach from a root.
+    inner_tables: Vec<Arc<Allocation>>,
+    pub(crate) deps: Deps,
+}
+
+impl Operand {
+    fn new(node: &ShapedBuffer, range: Option<Range<u64>>) -> Self {
+        let range = range.unwrap_or(0..node.memory().map_or(0, |memory| memory.len()));
+        let memory = node.memory().filter(|_| !range.is_empty()).map(|memory| Arc::clone(memory));
+        Self { memory, range, shape: node.device_shape.as_array().cloned() }
+    }
+}
+
+impl Kernel {
+    pub(crate) fn new(engine: &Arc<Engine>) -> Self {
+        let (inputs, outputs, tables, inner_tables) = Default::default();
+        Self {
+            engine: engine.clone(),
+            stream: None,
+            inputs,
+            outputs,
+            tables,
+            inner_tables,
+            deps: Deps::default(),
+        }
+    }
+
+    /// Adds each array of `value` as an operand.
+    pub(crate) fn add(&mut self, value: &ShapedBuffer, written: bool) {
+        self.deps.needs(&value.defined);
+        if value.elements().is_some() {
+            self.tables.push(Operand::new(value, None));
+        }
+        let operands = if written { &mut self.outputs } else { &mut self.inputs };
+        value.walk(&mut |node| match node.elements() {
+            Some(_) => self.inner_tables.extend(node.memory().map(|table| Arc::clone(table))),
+            None if node.array_shape().is_ok() => operands.push(Operand::new(node, None)),
+            None => {}
+        });
+    }
+
+    /// Adds ranges of the leaves of `value`, each as an operand.
+    pub(crate) fn add_ranges(
+        &mut self,
+        value: &ShapedBuffer,
+        ranges: Vec<(usize, Range<u64>)>,
+        written: bool,
+    ) -> Result<()> {
+        let leaves = value.leaves();
+        for (leaf, range) in &ranges {
+            Error::check_bounds("leaf", *leaf as u64, 1, leaves.len() as u64)?;
+            Error::check_range("bytes", range, leaves[*leaf].array_shape()?.byte_size())?;
+            self.deps.needs(&leaves[*leaf].defined);
+            let operands = if written { &mut self.outputs } else { &mut self.inputs };
+            operands.push(Operand::new(leaves[*leaf], Some(range.clone())));
+        }
+        check_disjoint(ranges.into_iter().map(|(leaf, range)| (leaf, range, written)).collect())
+    }
+
+    fn used(operands: &[Operand]) -> impl Iterator<Item = (&Arc<Allocation>, Range<u64>)> {
+        operands
+            .iter()
+            .filter_map(|operand| Some((operand.memory.as_ref()?, operand.range.clone())))
+    }
+
+    /// Refuses a kernel whose caller would wait for data that the caller may be the one to supply.
+    fn check_may_block(&self) -> Result<()> {
+        if Stream::is_enqueueing() {
+            return Err(Error::invalid("a kernel cannot be launched from inside another's launch"));
+        }
+        if FILLERS.load(Ordering::Acquire) == 0 {
+            return Ok(());
+        }
+        let mut deps = self.deps.clone();
+        Self::used(&self.inputs)
+            .for_each(|(memory, range)| memory.tracker().writes(range, &mut deps));
+        Self::used(&self.outputs)
+            .for_each(|(memory, range)| memory.tracker().uses(range, &mut deps));
+        deps.check_filled()
+    }
+
+    /// Refuses operands in host memory that the backend does not know.
+    pub(crate) fn check_reachable(&self) -> Result<()> {
+        let mut operands = Self::used(&self.inputs)
+            .chain(Self::used(&self.outputs))
+            .chain(Self::used(&self.tables));
+        if operands.all(|(memory, _)| memory.memory_on(self.engine.hardware.key).is_some()) {
+            return Ok(());
+        }
+        Err(Error::unsupported(format!(
+            "{} cannot reach this host memory; duplicate the buffer into device memory",
+            self.engine.id()
+        )))
+    }
+
+    /// Records the uses. From here on, a failure fails the outputs.
+    fn begin(mut self, blocks: bool) -> Result<(Started, Ticket, Deps)> {
+        self.engine.hardware.check()?;
+        self.stream.map_or(Ok(()), |stream| self.engine.streams.check(stream))?;
+        if blocks {
+            self.check_may_block()?;
+        }
+        let ticket = Ticket::new(Cause::User);
+        let (event, mut deps) = (ticket.event(), std::mem::take(&mut self.deps));
+        Self::used(&self.inputs)
+            .for_each(|(memory, range)| memory.tracker().read(range, &event, &mut deps));
+        for (memory, range) in Self::used(&self.outputs) {
+            let mut tracker = memory.tracker();
+            // A kernel can read its outputs, so it must not run on the remains of a failed write.
+            tracker.writes(range.clone(), &mut deps);
+            tracker.write(range, &event, &mut deps);
+        }
+        self.engine.streams.respect_holds(StreamKind::Compute, &mut self.stream, &mut deps);
+        deps.settle(&event);
+        deps.bind(&ticket);
+        self.engine.track(&event);
+        let mut trace = Trace::new("kernel");
+        if let Some(trace) = &mut trace {
+            trace.waits = deps.len();
+        }
+        let stream = self.engine.streams.occupy(StreamKind::Compute, self.stream);
+        Ok((Started { kernel: self, stream, trace }, ticket, deps))
+    }
+
+    /// Runs `body` here, once the operands are complete.
+    pub(crate) fn run<T>(self, body: impl FnOnce(&Kernel) -> Result<T>) -> Result<T> {
+        let (mut started, ticket, deps) = self.begin(true)?;
+        let result = deps
+            .wait_for(Stage::Complete)
+            .and_then(|()| started.call(&deps, |started| body(&started.kernel)));
+        ticket.report(result.as_ref().map(drop).map_err(Error::clone));
+        ticket.finish_keeping(started);
+        result
+    }
+
+    /// Runs `body` on the stream's thread, once the operands are complete.
+    pub(crate) fn spawn(
+        self,
+        body: impl FnOnce(&Kernel) -> Result<()> + Send + 'static,
+    ) -> Result<Event> {
+        let (mut started, ticket, deps) = self.begin(false)?;
+        let event = ticket.event();
+        deps.when(Stage::Complete, move |deps| {
+            started.stream.feeder().push(Box::new(move || {
+                // Dropping a `body` that was never called is the user's code too.
+                ticket
+                    .report(Error::catch(|| started.call(&deps, |started| body(&started.kernel))));
+                ticket.finish_keeping(started);
+            }));
+        });
+        Ok(event)
+    }
+
+    /// Has `enqueue` put work on the backend's stream, behind waits for the operands.
+    pub(crate) fn submit(
+        self,
+        enqueue: impl FnOnce(&Kernel, &mut RawStream) -> Result<()>,
+    ) -> Result<Event> {
+        let device = self.engine.hardware.key;
+        self.check_reachable()?;
+        let (mut started, ticket, deps) = self.begin(true)?;
+        let event = ticket.event();
+        let fences = deps.wait_for(Stage::Submitted).and_then(|()| deps.fences_on(device));
+        let mut called = false;
+        let result = fences.and_then(|after| {
+            started.call(&deps, |Started { kernel, stream, .. }| {
+                called = true;
+                Lane { engine: &kernel.engine, stream, ticket: &ticket }
+                    .submit(&after, |raw| enqueue(kernel, raw))
+            })
+        });
+        match &result {
+            Ok(fence) => ticket.submit(fence.iter().cloned().collect()),
+            Err(error) => ticket.report(Err(error.clone())),
+        }
+        ticket.finish_keeping(started);
+        // An input's failure belongs to the outputs, as it would had it come a moment later.
+        if called { result.map(|_| event) } else { Ok(event) }
+    }
+}
+
+/// A kernel whose uses are recorded. It is kept until its event completes.
+struct Started {
+    kernel: Kernel,
+    stream: Busy,
+    trace: Option<Box<Trace>>,
+}
+
+impl Started {
+    /// Calls `body`, unless an input or the device has failed.
+    fn call<T>(&mut self, deps: &Deps, body: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        deps.check()?;
+        self.kernel.engine.hardware.check()?;
+        if let Some(trace) = &mut self.trace {
+            let bytes =
+                Kernel::used(&self.kernel.outputs).map(|(_, range)| range.end - range.start).sum();
+            trace.begin(bytes, [(self.kernel.engine.id().to_owned(), self.stream.id)]);
+        }
+        Error::catch(|| body(self))
+    }
+}

@@ -1,0 +1,218 @@
+//! New values from the host: from literals, from a source of bytes, or zeroed.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::build::{Arrays, Blueprint, job_for};
+use super::job::{Borrows, Job};
+use super::work::{End, plan_between};
+use super::{ByteSource, Engine, TransferOptions};
+use crate::literal::{ArrayRef, Literal, LiteralRef, LiteralRefKind};
+use crate::memory::{Allocation, Content, ShapedBuffer};
+use crate::relayout::{Geometry, Plan};
+use crate::shape::{ArrayShape, ElementType, Shape};
+use crate::stream::Event;
+use crate::{Error, Result};
+
+/// One leaf of a host value.
+#[derive(Clone, Copy)]
+pub(super) enum HostLeaf<'a> {
+    Borrowed(&'a ArrayRef<'a>),
+    Owned(&'a Literal),
+}
+
+impl<'a> HostLeaf<'a> {
+    pub(super) fn all_of(value: &'a LiteralRef<'a>) -> SmallVec<[Self; 1]> {
+        fn gather<'a>(value: &'a LiteralRef<'a>, leaves: &mut SmallVec<[HostLeaf<'a>; 1]>) {
+            match value.kind() {
+                LiteralRefKind::Borrowed(array) => leaves.push(HostLeaf::Borrowed(array)),
+                LiteralRefKind::Owned(literal) => {
+                    leaves.extend(literal.leaves().map(HostLeaf::Owned))
+                }
+                LiteralRefKind::Tuple(_, elements) => {
+                    elements.iter().for_each(|element| gather(element, leaves))
+                }
+            }
+        }
+        let mut leaves = SmallVec::new();
+        gather(value, &mut leaves);
+        leaves
+    }
+
+    /// Where the leaf's bytes are, and the plan that turns them into `shape`, if one is needed.
+    pub(super) fn source_for(self, shape: &ArrayShape) -> Result<(*const u8, Option<Plan>)> {
+        let source = |array: &ArrayRef<'_>| match array.is_laid_out() {
+            true => Ok((array.as_ptr(), plan_between(array.shape(), shape)?)),
+            false => {
+                Ok((array.as_ptr(), Some(Plan::new(&array.geometry(), &Geometry::of(shape))?)))
+            }
+        };
+        match self {
+            Self::Borrowed(array) => source(array),
+            Self::Owned(literal) => source(&literal.as_array()?),
+        }
+    }
+
+    /// Has `job` write all of `memory` from `source`, which [`Self::source_for`] gave.
+    pub(super) fn write(
+        self,
+        job: &mut Job,
+        source: (*const u8, Option<Plan>),
+        engine: &Engine,
+        memory: &Arc<Allocation>,
+    ) {
+        if matches!(self, Self::Borrowed(_)) {
+            job.borrows = Borrows::Source;
+        }
+        job.work.convert(
+            End::Host(source.0.cast_mut()),
+            0,
+            source.1,
+            End::Memory(engine, memory, 0),
+            memory.len(),
+        );
+    }
+}
+
+/// Whether a leaf's content is an object that stays on the host.
+pub(super) fn is_object(leaf: &Shape) -> bool {
+    matches!(leaf, Shape::Opaque)
+        || leaf.as_array().is_some_and(|array| array.element_type() == ElementType::String)
+}
+
+/// Refuses a shape whose leaves cannot all be made from bytes.
+pub(super) fn check_plain(shape: &Shape) -> Result<()> {
+    match shape.leaves().find(|leaf| is_object(leaf)) {
+        Some(leaf) => Err(Error::unsupported(format!(
+            "{leaf} is not plain bytes, so only `upload` can make it"
+        ))),
+        None => Ok(()),
+    }
+}
+
+impl Engine {
+    pub(crate) fn upload(
+        self: &Arc<Self>,
+        value: &LiteralRef<'_>,
+        options: &TransferOptions,
+    ) -> Result<ShapedBuffer> {
+        self.admit(options)?;
+        let shape = &value.shape().with_default_layout();
+        let device_shape = &self.device_shape(shape, options)?;
+        let plan = Blueprint {
+            operation: "upload",
+            shape,
+            device_shape,
+            options,
+            route: None,
+            arrays: Arrays::Immutable,
+        };
+        let mut leaves = HostLeaf::all_of(value).into_iter();
+        let mut kept_by = Event::ready();
+        self.build(
+            &plan,
+            None,
+            &mut |batches, shape, memory| match (leaves.next(), shape, memory) {
+                (Some(leaf), Shape::Array(shape), Some(memory)) => {
+                    let source = leaf.source_for(shape)?;
+                    let job = job_for(batches, &memory);
+                    leaf.write(job, source, self, &memory);
+                    // One clone of an owned tuple keeps all its leaves, at no cost for each.
+                    match (leaf, value.kind()) {
+                        (HostLeaf::Borrowed(_), _) => {}
+                        (_, LiteralRefKind::Owned(_)) if kept_by.key() == job.event.key() => {}
+                        (_, LiteralRefKind::Owned(whole)) => {
+                            job.work.keep(whole.clone());
+                            kept_by = job.event.clone();
+                        }
+                        (HostLeaf::Owned(literal), _) => job.work.keep(literal.clone()),
+                    }
+                    Ok((Content::Array(memory), job.event.clone()))
+                }
+                (Some(HostLeaf::Owned(object)), ..) if is_object(shape) => {
+                    Ok((Content::Host(object.clone()), Event::ready()))
+                }
+                _ => Ok((Content::Nothing, Event::ready())),
+            },
+        )
+    }
+
+    /// Uploads the bytes that `source` gives, which are laid out as `laid_out` says.
+    pub(crate) fn upload_from(
+        self: &Arc<Self>,
+        laid_out: &Shape,
+        source: &Arc<dyn ByteSource>,
+        options: &TransferOptions,
+    ) -> Result<ShapedBuffer> {
+        self.admit(options)?;
+        check_plain(laid_out)?;
+        let shape = &laid_out.with_default_layout();
+        let device_shape = &self.device_shape(shape, options)?;
+        let plan = Blueprint {
+            operation: "upload",
+            shape,
+            device_shape,
+            options,
+            route: None,
+            arrays: Arrays::Immutable,
+        };
+        let mut leaves = laid_out.leaves().enumerate();
+        self.build(
+            &plan,
+            None,
+            &mut |batches, shape, memory| match (leaves.next(), shape, memory) {
+                (Some((leaf, Shape::Array(from))), Shape::Array(to), Some(memory)) => {
+                    let plan = plan_between(from, to)?;
+                    let job = job_for(batches, &memory);
+                    job.work.read(
+                        (source, leaf, from.byte_size()),
+                        plan,
+                        End::Memory(self, &memory, 0),
+                        memory.len(),
+                    );
+                    Ok((Content::Array(memory), job.event.clone()))
+                }
+                _ => Ok((Content::Nothing, Event::ready())),
+            },
+        )
+    }
+
+    /// A new value that reads as zero, for making writable.
+    pub(crate) fn zeros(
+        self: &Arc<Self>,
+        shape: &Shape,
+        options: &TransferOptions,
+    ) -> Result<ShapedBuffer> {
+        let (shape, device_shape) = &self.shapes_for(shape, options)?;
+        let plan = Blueprint {
+            operation: "fill",
+            shape,
+            device_shape,
+            options,
+            route: None,
+            arrays: Arrays::Writable,
+        };
+        self.build(&plan, None, &mut |batches, _, memory| {
+            let Some(memory) = memory else { return Ok((Content::Nothing, Event::ready())) };
+            let job = job_for(batches, &memory);
+            job.work.fill([0; 16], End::Memory(self, &memory, 0), memory.len());
+            Ok((Content::Array(memory), job.event.clone()))
+        })
+    }
+
+    /// The host and device shapes of a value that is made from `shape` alone. A layout in it that is
+    /// not the default is the device's.
+    pub(super) fn shapes_for(
+        &self,
+        shape: &Shape,
+        options: &TransferOptions,
+    ) -> Result<(Shape, Shape)> {
+        self.admit(options)?;
+        check_plain(shape)?;
+        let host = shape.with_default_layout();
+        let named = !shape.has_default_layout() && !options.names_a_shape();
+        let device = if named { shape.clone() } else { self.device_shape(&host, options)? };
+        Ok((host, device))
+    }
+}
