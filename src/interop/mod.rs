@@ -1,0 +1,5 @@
+//! Working with other crates' types. Each module is named for the version that it speaks, so that a
+//! newer one can be added beside it.
+
+#[cfg(feature = "ndarray")]
+pub mod ndarray017;

@@ -1,0 +1,47 @@
+//! Moves arrays and nested tuples between the host and devices: asynchronously, as fast as the memory
+//! or the link allows, and with no way to race.
+//!
+//! ```
+//! use tensorferry::ArrayRef;
+//!
+//! # #[cfg(feature = "cpu")] {
+//! let device = tensorferry::open_default()?;
+//! let weights = device.upload(ArrayRef::new(&[1.0_f32, 2.0, 3.0, 4.0], [2, 2])?)?;
+//! let bias = device.upload(vec![0.5_f32, -0.5])?;
+//! let layer = device.tuple([&weights, &bias])?;
+//!
+//! let moved = layer.copy_to(&tensorferry::open("cpu:1")?)?;
+//! let host = moved.download()?.wait()?;
+//! assert_eq!(host.element(1)?.as_slice::<f32>()?, [0.5, -0.5]);
+//! # }
+//! # Ok::<(), tensorferry::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Find and open a device | [`devices`], [`open`], [`DeviceOptions`] |
+//! | Describe host data | [`ArrayRef`], [`Literal`], [`Shape`] |
+//! | Upload, download and copy | [`Device::upload`], [`BufferRef`], [`TransferOptions`] |
+//! | Change data in place | [`BufferMut`], [`Region`], [`PinnedBuffer`] |
+//! | Run your own kernels | [`Launch`], [`interop`] |
+//! | Add hardware | [`backend::Backend`], [`register`] |
+//!
+//! The features `cpu` (the default), `cuda`, `vulkan`, `wgpu` and `sim` each add a backend.
+//! `checkpoint` adds safetensors and `.npy` files, and `ndarray` adds that crate's arrays.
+
+pub mod interop;
+mod registry;
+
+pub use registry::{Inventory, Unavailable, devices, open, open_default, open_with, register};
+pub use tensorferry_core::*;
+
+#[cfg(feature = "cpu")]
+pub use tensorferry_cpu as cpu;
+#[cfg(feature = "cuda")]
+pub use tensorferry_cuda as cuda;
+#[cfg(feature = "sim")]
+pub use tensorferry_sim as sim;
+#[cfg(feature = "vulkan")]
+pub use tensorferry_vulkan as vulkan;
+#[cfg(feature = "wgpu")]
+pub use tensorferry_wgpu as wgpu;
