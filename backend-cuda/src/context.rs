@@ -18,6 +18,7 @@ use crate::exit;
 pub(crate) struct Context {
     pub(crate) driver: &'static Driver,
     pub(crate) id: String,
+    pub(crate) ordinal: usize,
     pub(crate) device: CUdevice,
     pub(crate) raw: CUcontext,
     pub(crate) events: EventPool,
@@ -25,8 +26,8 @@ pub(crate) struct Context {
     /// driver call made, under it.
     pub(crate) host_work_allowed: Arc<RwLock<bool>>,
     lost: OnceLock<Error>,
-    /// The user's handle, if the context is theirs.
-    _owner: Option<Owner>,
+    /// cudarc's handle to the context: the user's if the context is theirs, else made on demand.
+    pub(crate) owner: OnceLock<Owner>,
 }
 
 // SAFETY: the driver API is thread-safe, and its handles are not tied to a thread.
@@ -39,7 +40,7 @@ impl Context {
     /// `raw` is a context on `device`, and lives as long as `owner`, or for ever if there is none.
     pub(crate) unsafe fn new(
         driver: &'static Driver,
-        id: String,
+        ordinal: usize,
         device: CUdevice,
         raw: CUcontext,
         owner: Option<Owner>,
@@ -47,13 +48,14 @@ impl Context {
         exit::watch();
         Arc::new(Self {
             driver,
-            id,
+            id: format!("cuda:{ordinal}"),
+            ordinal,
             device,
             raw,
             events: EventPool::default(),
             host_work_allowed: Arc::new(RwLock::new(true)),
             lost: OnceLock::new(),
-            _owner: owner,
+            owner: owner.map_or_else(OnceLock::new, OnceLock::from),
         })
     }
 
@@ -173,6 +175,10 @@ impl Owner {
         value: impl Any + Send + Sync,
     ) -> Self {
         Self { driver, context, value: ManuallyDrop::new(Box::new(value)) }
+    }
+
+    pub(crate) fn get<T: Any>(&self) -> Option<&T> {
+        self.value.downcast_ref()
     }
 }
 

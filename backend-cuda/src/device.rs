@@ -121,7 +121,7 @@ impl CudaBackend {
                 .map_err(unavailable)?;
         }
         // SAFETY: the context is retained for ever, or the caller vouches for it.
-        let context = unsafe { Context::new(driver, id, gpu.device, raw, owner) };
+        let context = unsafe { Context::new(driver, ordinal as usize, gpu.device, raw, owner) };
         Ok(Self { gpu, compute: None, context })
     }
 

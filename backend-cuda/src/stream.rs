@@ -13,7 +13,7 @@ use crate::event::Event;
 
 /// How long a waiter polls before it sleeps. Staged chunks end about 80 µs apart on a fast link, and
 /// waking from the driver's sleep can take as long again.
-const POLL: Duration = Duration::from_micros(150);
+pub(crate) const POLL: Duration = Duration::from_micros(150);
 /// Copies within a device are so fast that the wake-up would be a large part of even a gigabyte's
 /// time. Their waiter polls for as long as they take at this rate, up to the limit.
 const LOCAL_BYTES_PER_MICROSECOND: u64 = 750_000;

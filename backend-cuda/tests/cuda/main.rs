@@ -6,6 +6,9 @@
 mod backend;
 mod child;
 mod conformance;
+#[path = "../../examples/kernel.rs"]
+mod example;
+mod interop;
 mod loading;
 mod misuse;
 mod stand_in;
@@ -42,6 +45,18 @@ fn all_cases() -> Vec<Case> {
             backend::registered_memory_is_copied_in_place,
             backend::running_out_of_memory_is_not_fatal,
             backend::the_callers_context_stays_bound,
+            example::main,
+            interop::a_kernel_is_ordered_with_transfers,
+            interop::a_failed_launch_fails_its_outputs,
+            interop::spans_work_with_cudarc,
+            interop::the_users_stream_is_the_compute_stream,
+            interop::the_default_stream_can_be_adopted,
+            interop::a_context_of_their_own_outlives_the_device,
+            interop::an_adopted_slice_waits_for_its_writer,
+            interop::adopted_memory_keeps_its_owner,
+            interop::a_loan_lasts_until_the_borrowers_work_ends,
+            interop::events_pass_both_ways,
+            interop::mistakes_are_refused,
             loading::a_missing_ordinal_is_explained,
         ]
     };
@@ -61,6 +76,8 @@ fn all_cases() -> Vec<Case> {
             backend::nothing_panics_when_every_call_fails,
             backend::peers_copy_on_either_stream,
             backend::unlinked_gpus_are_not_peers,
+            interop::a_faulting_kernel_fails_everything_on_its_gpu,
+            interop::transfers_wait_for_no_device,
             loading::listing_makes_no_context,
             loading::a_stub_is_explained,
             loading::no_gpu_is_explained,

@@ -1,0 +1,47 @@
+//! Passes events between the device and the user's streams.
+
+use cudarc::driver::{CudaEvent, CudaStream};
+use tensorferry_core::{Device, Event, Result, native};
+
+use super::{context_of, shared_context};
+use crate::CudaBackend;
+use crate::driver::call;
+use crate::stream::{POLL, Stream};
+
+/// An event for the end of the work that is on your `stream` now.
+pub fn record(device: &Device, stream: &CudaStream) -> Result<Event> {
+    let context = shared_context(device, stream, "stream")?;
+    // SAFETY: the stream is borrowed and of this context, and the event is recorded at once.
+    unsafe {
+        let event = crate::event::Event::record(context, stream.cu_stream(), POLL)?;
+        native::adopt_event::<CudaBackend>(device, event)
+    }
+}
+
+/// An event for the work that your `event` stands for now. It may be of any context, and you may
+/// record it again or drop it afterwards. One that was never recorded stands for no work.
+pub fn adopt_event(device: &Device, event: &CudaEvent) -> Result<Event> {
+    // A wait is the only call that takes a snapshot of an event.
+    let mut relay = Stream::new(context_of(device)?)?;
+    // SAFETY: their event is borrowed, and ours is recorded on a stream of this device.
+    unsafe {
+        relay.wait(event.cu_event())?;
+        native::adopt_event::<CudaBackend>(device, relay.record()?)
+    }
+}
+
+/// Makes later work on your `stream` wait for `event`.
+///
+/// It blocks only while the work behind `event` has not reached the driver, or is not this device's.
+/// A failure of that work is returned if it is known by then.
+pub fn wait(device: &Device, stream: &CudaStream, event: &Event) -> Result<()> {
+    let context = shared_context(device, stream, "stream")?;
+    native::with_events::<CudaBackend, _>(device, event, |events| {
+        context.run(|driver| {
+            // SAFETY: the stream and the events are borrowed.
+            events.iter().try_for_each(|event| unsafe {
+                call!(driver, cuStreamWaitEvent(stream.cu_stream(), event.raw(), 0))
+            })
+        })
+    })?
+}
