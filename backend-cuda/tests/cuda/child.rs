@@ -51,17 +51,20 @@ pub(crate) fn run(name: &str, library: Library) -> Outcome {
     if library != Library::System {
         command.env("LD_LIBRARY_PATH", folder.path());
     }
-    let mut child = command.env(CASE, name).spawn()?;
+    // Many cases cause complaints on purpose, so those are shown only after a failure.
+    let log = folder.path().join("stderr");
+    let mut child = command.env(CASE, name).stderr(fs::File::create(&log)?).spawn()?;
+    let failure = |what| Err(format!("{what}\n{}", fs::read_to_string(&log)?).into());
     let start = Instant::now();
     while start.elapsed() < TIME_LIMIT {
         match child.try_wait()? {
             Some(status) if status.success() => return Ok(()),
-            Some(status) => return Err(format!("{status}; the cause is printed above").into()),
+            Some(status) => return failure(status.to_string()),
             None => thread::sleep(Duration::from_millis(10)),
         }
     }
     child.kill().and(child.wait())?;
-    Err(format!("no end after {TIME_LIMIT:?}").into())
+    failure(format!("no end after {TIME_LIMIT:?}"))
 }
 
 /// The stand-in's file, with some exports misspelt so that the loader cannot find them.

@@ -110,7 +110,8 @@ fn add(gpu: &Device, function: &CudaFunction, stall: Option<&Stall>) -> Fallible
 
 pub(crate) fn a_kernel_is_ordered_with_transfers() -> Outcome {
     let (gpu, theirs) = open()?;
-    let (stall, function) = (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
+    let (stall, function) =
+        (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
     // SAFETY: no context is bound in its place.
     unsafe { result::ctx::set_current(std::ptr::null_mut()) }?;
     let download = add(&gpu, &function, Some(&stall))?.download()?;
@@ -129,7 +130,10 @@ pub(crate) fn a_failed_launch_fails_its_outputs() -> Outcome {
     let failures: [(Failure, _); 4] = [
         (|| "no kernel today".into(), "no kernel today"),
         (|| Error::invalid("one of ours").into(), "one of ours"),
-        (|| DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE).into(), "CUDA_ERROR_INVALID_VALUE"),
+        (
+            || DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE).into(),
+            "CUDA_ERROR_INVALID_VALUE",
+        ),
         (|| std::panic::resume_unwind(Box::new("a bug")), "a bug"),
     ];
     for (failure, words) in failures {
@@ -166,7 +170,8 @@ pub(crate) fn spans_work_with_cudarc() -> Outcome {
 
 pub(crate) fn the_users_stream_is_the_compute_stream() -> Outcome {
     let theirs = CudaContext::new(0)?.new_stream()?;
-    let (stall, function) = (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
+    let (stall, function) =
+        (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
     let gpu = Device::new(cuda::from_stream(&theirs)?)?;
     assert!(Arc::ptr_eq(&cuda::context(&gpu)?, theirs.context()));
     assert_eq!(add(&gpu, &function, None)?.to_vec::<f32>()?, floats(3.0));
@@ -223,7 +228,8 @@ pub(crate) fn a_context_of_their_own_outlives_the_device() -> Outcome {
 
 pub(crate) fn an_adopted_slice_waits_for_its_writer() -> Outcome {
     let (gpu, theirs) = open()?;
-    let (stall, function) = (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
+    let (stall, function) =
+        (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
     let leaf = theirs.clone_htod(&floats(2.0))?;
     let table = theirs.clone_htod(&[leaf.device_ptr(&theirs).0; 2])?;
     let (mut slice, len) = (theirs.clone_htod(&floats(0.0))?, LEN as u32);
@@ -263,7 +269,8 @@ pub(crate) fn adopted_memory_keeps_its_owner() -> Outcome {
 
 pub(crate) fn a_loan_lasts_until_the_borrowers_work_ends() -> Outcome {
     let (gpu, theirs) = open()?;
-    let (stall, function) = (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
+    let (stall, function) =
+        (Stall::new(theirs.context())?, kernel(theirs.context(), "add_leaves")?);
     let (mut sum, len) = (theirs.clone_htod(&floats(0.0))?, LEN as u32);
     let pair = gpu.tuple([gpu.upload(floats(1.0))?, gpu.upload(floats(4.0))?])?;
     // SAFETY: the kernel only reads the loan, on its stream.

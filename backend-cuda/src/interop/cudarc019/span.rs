@@ -59,7 +59,9 @@ impl<T> Span<T> {
     /// The bytes are not aligned for `U`, or are not a whole number of them.
     pub fn cast<U: DeviceRepr>(&self) -> Result<Span<U>> {
         let (&Self { address, bytes, .. }, size) = (self, size_of::<U>() as u64);
-        if size == 0 || !bytes.is_multiple_of(size) || !address.is_multiple_of(align_of::<U>() as u64)
+        if size == 0
+            || !bytes.is_multiple_of(size)
+            || !address.is_multiple_of(align_of::<U>() as u64)
         {
             let name = std::any::type_name::<U>();
             return Err(Error::invalid(format!(
