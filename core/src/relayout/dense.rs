@@ -1,6 +1,7 @@
 //! Copies and clears runs of bytes.
 
-use super::kernels::fence;
+use super::ahead::Ahead;
+use super::kernels::{LINE, fence};
 use super::machine::{Machine, Writer};
 use super::nest::Ends;
 use crate::parallel;
@@ -54,14 +55,34 @@ impl Writer<'_> {
     /// # Safety
     /// As for [`std::ptr::copy_nonoverlapping`].
     #[inline]
-    unsafe fn copy_here(self, ends: Ends, len: usize) {
+    pub(super) unsafe fn copy_here(self, ends: Ends, len: usize) {
         // SAFETY: the caller's promise, and the machine's kernels suit this CPU.
         unsafe {
             if self.streaming && len >= LEAST_STREAMED {
-                (self.machine.kernels.stream)(ends, len);
+                self.stream(ends, len, &mut Ahead::none());
                 fence();
             } else {
                 ends.dst.copy_from_nonoverlapping(ends.src, len);
+            }
+        }
+    }
+
+    /// Copies past the cache, but for the partial lines at both ends. A [`fence`] must follow.
+    ///
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    #[inline]
+    pub(super) unsafe fn stream(self, ends: Ends, len: usize, ahead: &mut Ahead) {
+        let head = (ends.dst.addr().wrapping_neg() % LINE).min(len);
+        let tail = (len - head) % LINE;
+        // SAFETY: the three parts make up `len`, and the middle one is whole lines.
+        unsafe {
+            if head > 0 {
+                ends.dst.copy_from_nonoverlapping(ends.src, head);
+            }
+            (self.machine.kernels.stream)(ends.skip(head, head), len - head - tail, ahead);
+            if tail > 0 {
+                ends.dst.add(len - tail).copy_from_nonoverlapping(ends.src.add(len - tail), tail);
             }
         }
     }
@@ -70,15 +91,16 @@ impl Writer<'_> {
     #[inline]
     fn share(self, ends: Ends, len: usize, body: impl Fn(Ends, usize) + Sync) {
         let least = self.machine.task_bytes;
-        if len < 4 * least {
+        if len < 2 * least {
             return body(ends, len);
         }
-        let part = (len / (4 * parallel::threads())).clamp(least, 16 * least).next_multiple_of(64);
-        let skew = ends.dst.addr() % 64;
+        let part =
+            (len / (4 * parallel::threads())).clamp(least, 16 * least).next_multiple_of(LINE);
+        let skew = ends.dst.addr() % LINE;
         parallel::for_each((len + skew).div_ceil(part), &|index| {
             let start = (index * part).saturating_sub(skew);
             let end = ((index + 1) * part - skew).min(len);
-            body(ends.offset(start as isize, start as isize), end - start);
+            body(ends.skip(start, start), end - start);
         });
     }
 }

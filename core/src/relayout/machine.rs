@@ -14,6 +14,12 @@ pub(super) struct Machine {
     pub(super) task_bytes: usize,
     /// The bytes of a window: a part that is finished while it is in one core's cache.
     pub(super) window_bytes: u64,
+    /// The size of staging chunk for which stripes are chosen.
+    pub(super) usual_chunk: u64,
+    /// A smaller block would cost more to set up than to move.
+    pub(super) least_block: usize,
+    /// A larger block would not stay in one core's cache beside the next one's source.
+    pub(super) most_block: usize,
 }
 
 impl Machine {
@@ -23,6 +29,9 @@ impl Machine {
             stream_from: 8 << 20,
             task_bytes: 128 << 10,
             window_bytes: 256 << 10,
+            usual_chunk: 4 << 20,
+            least_block: 32 << 10,
+            most_block: 192 << 10,
         });
         &MACHINE
     }

@@ -2,20 +2,27 @@
 //!
 //! A [`Geometry`] says where the elements of an array lie, and a [`Plan`] joins two of them. To
 //! run, `walk` cuts a range of one side into nests: plain strided loops, free of tiles and padding.
-//! `blocks` runs a nest in cache-sized pieces on several threads, with the `kernels` of this CPU.
+//! `grid` shares a nest among the threads, one cache-sized `block` at a time, and a block is moved
+//! by the `kernels` of this CPU.
 //! Packed elements pass through a small unpacked window, in `packed`.
 //!
 //! Everything takes raw pointers, because the gaps of a strided view may belong to someone else.
 //! No gap is read or written, and no alignment is assumed.
 
-mod blocks;
+mod ahead;
+mod bits;
+mod block;
 mod dense;
 mod geometry;
+mod grid;
 mod kernels;
 mod machine;
 mod nest;
 mod packed;
 mod plan;
+mod rows;
+mod scratch;
+mod stripes;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -23,3 +30,4 @@ mod walk;
 pub use dense::{copy, copy_part, streams};
 pub use geometry::Geometry;
 pub use plan::Plan;
+pub use stripes::Stripes;

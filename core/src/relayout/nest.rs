@@ -10,6 +10,11 @@ pub(super) struct Axis {
     pub(super) dst: isize,
 }
 
+/// Picks one side's stride.
+pub(super) type Stride = fn(&Axis) -> isize;
+pub(super) const SRC: Stride = |axis| axis.src;
+pub(super) const DST: Stride = |axis| axis.dst;
+
 pub(super) type Axes = SmallVec<[Axis; 8]>;
 
 /// Loops around a copy of `unit` bytes.
@@ -56,6 +61,8 @@ impl Nest {
 }
 
 impl Axis {
+    pub(super) const ONCE: Self = Self { count: 1, src: 0, dst: 0 };
+
     /// The strides that an axis would need to continue this one.
     pub(super) fn lap(&self) -> (isize, isize) {
         (self.src.saturating_mul(self.count as isize), self.dst.saturating_mul(self.count as isize))
@@ -78,6 +85,11 @@ impl Ends {
     #[inline(always)]
     pub(super) fn offset(self, src: isize, dst: isize) -> Self {
         Self { src: self.src.wrapping_offset(src), dst: self.dst.wrapping_offset(dst) }
+    }
+
+    #[inline(always)]
+    pub(super) fn skip(self, src: usize, dst: usize) -> Self {
+        Self { src: self.src.wrapping_add(src), dst: self.dst.wrapping_add(dst) }
     }
 
     #[inline(always)]

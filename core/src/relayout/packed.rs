@@ -1,23 +1,23 @@
 //! Layout changes in which a side has several elements in a byte (S4).
 
-use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 
-use super::kernels::{Packing, fence};
+use super::ahead::Ahead;
+use super::bits::Packing;
+use super::kernels::{LINE, fence, prefetch};
 use super::machine::Writer;
-use super::nest::{Ends, Nest};
+use super::nest::{Axes, Axis, DST, Ends, Nest, SRC, Stride};
 use super::plan::{Change, for_each_window};
+use super::scratch::with_scratch;
 use super::walk::{Lead, Piece, walk};
+use crate::shape::ElementType;
 
-thread_local!(static WINDOW: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+/// The elements that are converted at a time on their way past the cache.
+const BATCH: usize = 1024;
 
-/// Lends `len` bytes of this thread's window.
-fn with_window(len: usize, body: impl FnOnce(*mut u8)) {
-    let mut window = WINDOW.try_with(Cell::take).unwrap_or_default();
-    window.resize(window.len().max(len + 64), 0);
-    let start = window.as_mut_ptr();
-    body(start.wrapping_add(start.addr().wrapping_neg() % 64));
-    _ = WINDOW.try_with(|slot| slot.set(window));
+/// The offset of a slot that starts a byte.
+fn place(side: Option<Packing>, slot: usize) -> usize {
+    side.map_or(slot, |side| slot / 8 * side.bits)
 }
 
 // As in `plan`, `ends` are where offset 0 of each side would be, and each function is unsafe on the
@@ -32,45 +32,44 @@ impl Change {
         slots: Range<u64>,
     ) {
         let signed = self.src.element.is_signed_integer();
+        let truth = self.src.element == ElementType::Pred;
         let [from, to] = [&self.src, &self.dst]
-            .map(|side| side.packed.map(|bits| Packing { bits: bits as usize, signed }));
-        let (kernels, window) = (writer.machine.kernels, writer.machine.window_bytes);
+            .map(|side| side.packed.map(|bits| Packing { bits: bits as usize, signed, truth }));
         let cached = Writer { streaming: false, ..writer };
-        let place = |side: Option<Packing>, slot: u64| {
-            side.map_or(slot as usize, |side| slot as usize / 8 * side.bits) as isize
-        };
         let body = |slots: Range<u64>| {
-            let len = (slots.end - slots.start) as usize;
-            let here = ends.offset(place(from, slots.start), place(to, slots.start));
+            let (start, len) = (slots.start as usize, (slots.end - slots.start) as usize);
+            let here = ends.skip(place(from, start), place(to, start));
             // SAFETY: each arm reads and writes the elements of `slots` alone, and a window of
             // `len` bytes. Windows start on granules, so no two share a byte of the leading side.
             unsafe {
                 match (from, to, lead) {
-                    (None, Some(to), _) if self.same_order => {
-                        (kernels.pack)(here, len, to, writer.streaming);
+                    (None, _, _) | (_, None, _) if self.same_order => {
+                        writer.repack(here, len, from, to)
                     }
-                    (Some(from), None, _) if self.same_order => {
-                        (kernels.unpack)(here, len, from, writer.streaming);
+                    (_, Some(_), _) if self.same_order || lead == Lead::Dst => {
+                        with_scratch(len, |window| {
+                            self.gather(
+                                cached,
+                                Ends { dst: window.wrapping_sub(start), ..ends },
+                                from,
+                                slots,
+                            );
+                            writer.repack(Ends { src: window, ..here }, len, None, to);
+                        })
                     }
-                    (Some(from), Some(to), _) if self.same_order => with_window(len, |window| {
-                        (kernels.unpack)(Ends { dst: window, ..here }, len, from, false);
-                        (kernels.pack)(Ends { src: window, ..here }, len, to, writer.streaming);
-                    }),
-                    (_, Some(to), Lead::Dst) => with_window(len, |window| {
-                        let dst = window.wrapping_sub(slots.start as usize);
-                        self.gather(cached, Ends { dst, ..ends }, from, slots);
-                        (kernels.pack)(Ends { src: window, ..here }, len, to, writer.streaming);
-                    }),
-                    (_, None, Lead::Dst) => self.gather(cached, ends, from, slots),
-                    (Some(from), _, Lead::Src) => with_window(len, |window| {
-                        (kernels.unpack)(Ends { dst: window, ..here }, len, from, false);
-                        let src = window.wrapping_sub(slots.start as usize);
-                        self.scatter(writer, Ends { src, ..ends }, to, slots);
+                    (_, _, Lead::Dst) => self.gather(writer, ends, from, slots),
+                    (Some(_), _, Lead::Src) => with_scratch(len, |window| {
+                        cached.repack(Ends { dst: window, ..here }, len, from, None);
+                        self.scatter(
+                            writer,
+                            Ends { src: window.wrapping_sub(start), ..ends },
+                            to,
+                            slots,
+                        );
                     }),
                     (None, _, Lead::Src) => self.scatter(writer, ends, to, slots),
                 }
             }
-            fence();
         };
         // A range of unpacked output may start inside a byte of the input.
         let mut start = slots.start;
@@ -79,19 +78,25 @@ impl Change {
             // SAFETY: this is a part of `slots`.
             unsafe { self.gather(cached, ends, from, slots.start..start) };
         }
+        // A window is a few rows of the leading side, and they are the other side's row length.
+        let window = writer.machine.window_bytes * if self.same_order { 1 } else { 4 };
         for_each_window(start..slots.end, window, &body);
     }
 
     /// Fills a range of the unpacked destination's slots.
     unsafe fn gather(&self, writer: Writer, ends: Ends, from: Option<Packing>, slots: Range<u64>) {
-        // SAFETY: the pieces lie within `slots`.
+        // SAFETY: the pieces lie within `slots`, and the scratch memory holds one piece.
         unsafe {
             let Some(from) = from else { return self.convert(writer, ends, Lead::Dst, slots) };
             _ = walk(&self.src, &self.dst, Lead::Dst, slots, &mut |piece| {
                 match piece {
                     Piece::Padding(nest) => writer.clear_nest(ends.dst, &nest),
-                    Piece::Data(nest) => for_each_element(&nest, |src, dst| {
-                        ends.dst.wrapping_add(dst).write(from.read(ends.src, src));
+                    Piece::Data(nest) => with_scratch(nest.bytes(), |between| {
+                        let (first, second) = in_two(&nest, SRC);
+                        for_each_run(&first, |slot, at| {
+                            writer.unpack_run(from, ends.src, slot, between.add(at), first.unit);
+                        });
+                        writer.run_nest(Ends { src: between, ..ends }, &second);
                     }),
                 }
                 ControlFlow::Continue(())
@@ -101,13 +106,18 @@ impl Change {
 
     /// Spreads a range of the unpacked source's slots. A packed destination was zeroed before.
     unsafe fn scatter(&self, writer: Writer, ends: Ends, to: Option<Packing>, slots: Range<u64>) {
-        // SAFETY: the pieces lie within `slots`. Threads meet in packed bytes only atomically.
+        let cached = Writer { streaming: false, ..writer };
+        // SAFETY: the pieces lie within `slots`, and the scratch memory holds one piece.
         unsafe {
             let Some(to) = to else { return self.convert(writer, ends, Lead::Src, slots) };
             _ = walk(&self.src, &self.dst, Lead::Src, slots, &mut |piece| {
                 if let Piece::Data(nest) = piece {
-                    for_each_element(&nest, |src, dst| {
-                        to.merge(ends.dst, dst, ends.src.wrapping_add(src).read());
+                    with_scratch(nest.bytes(), |between| {
+                        let (first, second) = in_two(&nest, DST);
+                        cached.run_nest(Ends { dst: between, ..ends }, &first);
+                        for_each_run(&second, |at, slot| {
+                            writer.pack_run(to, between.add(at), ends.dst, slot, second.unit);
+                        });
                     });
                 }
                 ControlFlow::Continue(())
@@ -116,10 +126,96 @@ impl Change {
     }
 }
 
-/// Calls `body` with each element's two slots.
-fn for_each_element(nest: &Nest, mut body: impl FnMut(usize, usize)) {
+/// Two nests that do the work of one, by way of dense memory in the order of the strides `order`.
+fn in_two(nest: &Nest, order: Stride) -> (Nest, Nest) {
+    let mut axes = nest.axes.clone();
+    axes.sort_unstable_by_key(order);
+    let (mut first, mut second, mut dense) = (Axes::new(), Axes::new(), nest.unit as isize);
+    for axis in axes {
+        first.push(Axis { dst: dense, ..axis });
+        second.push(Axis { src: dense, ..axis });
+        dense *= axis.count as isize;
+    }
+    (Nest::new(nest.src, 0, nest.unit, first), Nest::new(0, nest.dst, nest.unit, second))
+}
+
+/// Calls `body` with the two offsets of each run.
+fn for_each_run(nest: &Nest, mut body: impl FnMut(usize, usize)) {
     let origin = Ends { src: std::ptr::null(), dst: std::ptr::null_mut() };
-    origin.offset(nest.src, nest.dst).for_each(&nest.axes, |at| {
-        (0..nest.unit).for_each(|index| body(at.src.addr() + index, at.dst.addr() + index));
-    });
+    origin.offset(nest.src, nest.dst).for_each(&nest.axes, |at| body(at.src.addr(), at.dst.addr()));
+}
+
+/// The part of `len` elements from `slot` that is whole granules, counted from `slot`.
+fn whole_granules(slot: usize, len: usize) -> Range<usize> {
+    let head = (slot.wrapping_neg() % 8).min(len);
+    head..len - (len - head) % 8
+}
+
+impl Writer<'_> {
+    /// Packs or unpacks `len` elements in order. Exactly one side is packed, and starts on a byte.
+    unsafe fn repack(self, ends: Ends, len: usize, from: Option<Packing>, to: Option<Packing>) {
+        let kernels = self.machine.kernels;
+        let (kernel, packing) = match (from, to) {
+            (Some(from), None) => (kernels.unpack, from),
+            (None, Some(to)) => (kernels.pack, to),
+            _ => unreachable!("exactly one side is packed"),
+        };
+        if !self.streaming {
+            // SAFETY: the caller's promise.
+            return unsafe { kernel(ends, len, packing) };
+        }
+        with_scratch(BATCH, |batch| {
+            // After a first, short batch, the others start on lines if any granule does.
+            let on_line = |&slot: &usize| (ends.dst.addr() + place(to, slot)).is_multiple_of(LINE);
+            let (mut start, mut end) = (0, (8..BATCH).step_by(8).find(on_line).unwrap_or(BATCH));
+            while start < len {
+                let (at, count) =
+                    (ends.skip(place(from, start), place(to, start)), end.min(len) - start);
+                for line in 0..place(from, BATCH).div_ceil(LINE) {
+                    prefetch(at.src.wrapping_add(2048 + line * LINE));
+                }
+                let bytes = to.map_or(count, |to| (count * to.bits).div_ceil(8));
+                // SAFETY: these `count` elements are below `len`, and a batch holds them.
+                unsafe {
+                    kernel(Ends { dst: batch, ..at }, count, packing);
+                    self.stream(Ends { src: batch, ..at }, bytes, &mut Ahead::none());
+                }
+                (start, end) = (end, end + BATCH);
+            }
+        });
+        fence();
+    }
+
+    /// Unpacks `len` elements from any slot.
+    unsafe fn unpack_run(
+        self,
+        from: Packing,
+        src: *const u8,
+        slot: usize,
+        dst: *mut u8,
+        len: usize,
+    ) {
+        let whole = whole_granules(slot, len);
+        let middle = Ends { src, dst }.skip(place(Some(from), slot + whole.start), whole.start);
+        // SAFETY: the three parts make up the run.
+        unsafe {
+            (self.machine.kernels.unpack)(middle, whole.len(), from);
+            (0..whole.start)
+                .chain(whole.end..len)
+                .for_each(|at| dst.add(at).write(from.read(src, slot + at)));
+        }
+    }
+
+    /// Packs `len` elements into zeroed slots, whose neighbours other threads may be setting.
+    unsafe fn pack_run(self, to: Packing, src: *const u8, dst: *mut u8, slot: usize, len: usize) {
+        let whole = whole_granules(slot, len);
+        let middle = Ends { src, dst }.skip(whole.start, place(Some(to), slot + whole.start));
+        // SAFETY: the three parts make up the run, and the middle one shares no byte.
+        unsafe {
+            (self.machine.kernels.pack)(middle, whole.len(), to);
+            (0..whole.start)
+                .chain(whole.end..len)
+                .for_each(|at| to.merge(dst, slot + at, src.add(at).read()));
+        }
+    }
 }

@@ -13,11 +13,11 @@ use crate::{Error, Result, parallel};
 /// The calls that work in chunks need the chunked side to come from [`Geometry::of`].
 #[derive(Debug, Clone)]
 pub struct Plan {
-    machine: &'static Machine,
+    pub(super) machine: &'static Machine,
     /// The size of the output, if it has no gaps.
     bytes: u64,
     /// `None` for a plain copy.
-    change: Option<Box<Change>>,
+    pub(super) change: Option<Box<Change>>,
 }
 
 /// Two geometries that differ.
@@ -164,7 +164,7 @@ impl Plan {
         }
     }
 
-    fn writer(&self) -> Writer<'static> {
+    pub(super) fn writer(&self) -> Writer<'static> {
         self.machine.writer(self.bytes)
     }
 

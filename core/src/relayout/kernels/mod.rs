@@ -1,26 +1,79 @@
 //! The innermost loops, one file for each instruction set.
+//!
+//! The loops of `vector` are written once, over the few operations that an instruction set
+//! provides. Every kernel reads and writes exactly the bytes that its arguments describe, at any
+//! alignment unless it says otherwise. That those bytes are valid is its one safety condition.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod ssse3;
+#[cfg(target_arch = "x86_64")]
+mod vector;
 
-use std::sync::atomic::{AtomicU8, Ordering};
+use super::ahead::Ahead;
+use super::bits::Packing;
+use super::nest::{Axis, Ends};
 
-use super::nest::Ends;
+/// The bytes of a cache line.
+pub(super) const LINE: usize = 64;
 
-/// The loops of one instruction set.
+/// The loops of one instruction set. Only [`available`] hands them out, so the CPU can run them.
 #[derive(Debug)]
 pub(super) struct Kernels {
     pub(super) name: &'static str,
-    /// Copies bytes past the cache.
-    pub(super) stream: unsafe fn(Ends, usize),
-    /// Packs a number of elements, past the cache if asked. Spare bits of the last byte are zero.
-    pub(super) pack: unsafe fn(Ends, usize, Packing, bool),
-    /// Unpacks a number of elements, past the cache if asked.
-    pub(super) unpack: unsafe fn(Ends, usize, Packing, bool),
+    /// Copies whole lines past the cache, to a destination that starts on a line.
+    pub(super) stream: unsafe fn(Ends, usize, &mut Ahead),
+    /// Copies a run of some bytes at each turn of an axis.
+    pub(super) runs: unsafe fn(Ends, usize, Axis, &mut Ahead),
+    pub(super) transpose: unsafe fn(Ends, Matrix, &mut Ahead),
+    /// Interleaves a few rows into one.
+    pub(super) zip: unsafe fn(Ends, Weave, &mut Ahead),
+    /// Deals one row out to a few.
+    pub(super) unzip: unsafe fn(Ends, Weave, &mut Ahead),
+    /// Packs a number of elements. Spare bits of the last byte are zero.
+    pub(super) pack: unsafe fn(Ends, usize, Packing),
+    /// Unpacks a number of elements.
+    pub(super) unpack: unsafe fn(Ends, usize, Packing),
+}
+
+/// Rows at any offsets: unit `i` of source row `j` becomes unit `j` of destination row `i`.
+#[derive(Clone, Copy)]
+pub(super) struct Matrix<'a> {
+    /// 1, 2, 4, 8 or 16 bytes.
+    pub(super) unit: usize,
+    pub(super) src_rows: &'a [isize],
+    pub(super) dst_rows: &'a [isize],
+}
+
+/// A few rows of `len` units on one side, whose units take turns in one row on the other side.
+#[derive(Clone, Copy)]
+pub(super) struct Weave {
+    /// 1, 2, 4 or 8 bytes.
+    pub(super) unit: usize,
+    /// From 2 to 8.
+    pub(super) rows: usize,
+    pub(super) stride: isize,
+    pub(super) len: usize,
+    /// An axis along which all of that is repeated.
+    pub(super) repeat: Axis,
 }
 
 /// The sets that this CPU can run, from the plainest to the widest.
 pub(super) fn available() -> Vec<&'static Kernels> {
-    vec![&portable::KERNELS]
+    let sets = [
+        Some(&portable::KERNELS),
+        #[cfg(target_arch = "x86_64")]
+        ssse3::detect(),
+        #[cfg(target_arch = "x86_64")]
+        avx2::detect(),
+        #[cfg(target_arch = "x86_64")]
+        avx512::detect(),
+    ];
+    sets.into_iter().flatten().collect()
 }
 
 /// The widest set that this CPU can run, up to the one named `cap`.
@@ -29,49 +82,38 @@ pub(super) fn best(cap: Option<&str>) -> &'static Kernels {
     sets.iter().find(|set| Some(set.name) == cap).unwrap_or(&sets[sets.len() - 1])
 }
 
-/// Orders this thread's streaming stores before its later stores.
-pub(super) fn fence() {}
-
-/// How elements narrower than a byte are stored.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Packing {
-    pub(super) bits: usize,
-    pub(super) signed: bool,
+/// Orders this thread's streaming stores before all that it does next.
+#[inline]
+pub(super) fn fence() {
+    // SAFETY: every x86-64 CPU has the instruction.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
 }
 
-impl Packing {
-    /// The element in the low bits of `value`, as a byte.
-    #[inline(always)]
-    pub(super) fn widen(self, value: u8) -> u8 {
-        let spare = 8 - self.bits;
-        if self.signed { ((value << spare) as i8 >> spare) as u8 } else { value << spare >> spare }
+/// Asks for the line at any address to be brought near. It is a hint, and not an access.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
 
-    /// # Safety
-    /// The bytes that hold element `slot` are readable.
-    #[inline(always)]
-    pub(super) unsafe fn read(self, packed: *const u8, slot: usize) -> u8 {
-        let (at, shift) = (packed.wrapping_add(slot * self.bits / 8), slot * self.bits % 8);
-        // SAFETY: the second byte is read only if the element reaches into it.
-        self.widen(unsafe {
-            let high = if shift + self.bits > 8 { at.add(1).read() << (8 - shift) } else { 0 };
-            at.read() >> shift | high
-        })
-    }
-
-    /// Sets an element that is zero.
-    ///
-    /// # Safety
-    /// The bytes that hold element `slot` are writable, and others use them only through this call.
-    #[inline(always)]
-    pub(super) unsafe fn merge(self, packed: *mut u8, slot: usize, value: u8) {
-        let (at, shift) = (packed.wrapping_add(slot * self.bits / 8), slot * self.bits % 8);
-        let bits = u16::from(Self { signed: false, ..self }.widen(value)) << shift;
-        for (index, byte) in bits.to_le_bytes().into_iter().enumerate() {
-            if byte != 0 {
-                // SAFETY: a byte with a bit to set holds a part of the element.
-                unsafe { AtomicU8::from_ptr(at.add(index)).fetch_or(byte, Ordering::Relaxed) };
-            }
+/// Evaluates `$body` with a constant `$name` that equals `$value`, which is one of those listed.
+macro_rules! with_constant {
+    ($name:ident = $value:expr, [$($case:literal),*], $body:expr) => {
+        match $value {
+            $($case => {
+                const $name: usize = $case;
+                $body
+            })*
+            other => unreachable!("no kernel for {other}"),
         }
-    }
+    };
 }
+use with_constant;

@@ -139,6 +139,23 @@ fn common_layouts_both_ways() {
     }
 }
 
+/// Several blocks each way, with shorter ones at the edges.
+#[test]
+fn large_arrays_both_ways() {
+    for text in [
+        "u8[1300,700]{0,1}",
+        "bf16[801,333]{0,1}",
+        "f32[515,1100]{0,1}",
+        "f64[300,257]{0,1}",
+        "f32[9,70,5,67]{1,3,0,2}",
+        "u8[50,70,67]{2,0,1}",
+        "u8[3,5,5000]{2,0,1}",
+        "u8[30001,3]{0,1}",
+    ] {
+        check_both_ways(text);
+    }
+}
+
 #[test]
 fn packing_both_ways() {
     for (element, bits) in
@@ -159,6 +176,26 @@ fn first_element_is_packed_lowest() {
 }
 
 #[test]
+fn packing_takes_low_bits_but_any_nonzero_pred_is_true() {
+    let values: Vec<u8> = (0..1501u32).map(|index| (index % 3 * (index % 257)) as u8).collect();
+    for (element, bit) in [("pred", (|byte| byte.min(1)) as fn(u8) -> u8), ("u1", |byte| byte & 1)]
+    {
+        let pack =
+            |bytes: &[u8]| bytes.iter().rev().fold(0, |packed, &byte| packed << 1 | bit(byte));
+        let [src, dst] = ["", "{0:E(1)}"]
+            .map(|layout| Geometry::of(&shape(&format!("{element}[1501]{layout}"))));
+        for machine in machines() {
+            let mut packed = vec![0xff; 188];
+            // SAFETY: both have their shape's size.
+            unsafe {
+                Plan::on(machine, &src, &dst).unwrap().run(values.as_ptr(), packed.as_mut_ptr())
+            };
+            assert_eq!(packed, values.chunks(8).map(pack).collect::<Vec<u8>>());
+        }
+    }
+}
+
+#[test]
 fn equal_bytes_are_one_copy() {
     assert!(plan("f32[1,5,1]{0,1,2}", "f32[1,5,1]").is_copy());
     assert!(plan("f32[16,128]", "f32[16,128]{1,0:T(8,128)}").is_copy());
@@ -175,6 +212,16 @@ fn chunks_of_a_tiling_are_rows_of_tiles() {
     let end = plan.output_chunk(0, 5_000_000);
     assert_eq!(end % (8 * 8192 * 2), 0);
     assert_eq!(plan.input_needed(end), end);
+}
+
+#[test]
+fn a_major_minor_dimension_is_chunked_in_stripes() {
+    let count = |src: &str, order: &str| {
+        let chunk = plan(src, &format!("{src}{order}")).output_stripes(0, 4 << 20);
+        (chunk.ranges().count(), chunk.bytes())
+    };
+    assert_eq!(count("f32[16,16,16,16,16,16]", "{2,0,4,1,3,5}"), (16, 4 << 20));
+    assert_eq!(count("f32[4096,4096]", "{0,1}"), (1, 4 << 20));
 }
 
 #[test]

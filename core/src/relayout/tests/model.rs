@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use crate::relayout::machine::Machine;
-use crate::relayout::{Geometry, Plan, kernels};
+use crate::relayout::{Geometry, Plan, Stripes, kernels};
 use crate::shape::ArrayShape;
 
 const GUARD: usize = 192;
@@ -16,9 +16,22 @@ pub(super) fn machines() -> &'static [Machine] {
     static MACHINES: LazyLock<Vec<Machine>> = LazyLock::new(|| {
         let both = |kernels| {
             let usual = Machine { kernels, ..*Machine::get() };
-            [usual, Machine { stream_from: 0, task_bytes: 4096, window_bytes: 2048, ..usual }]
+            [
+                usual,
+                Machine {
+                    stream_from: 0,
+                    task_bytes: 4096,
+                    window_bytes: 2048,
+                    usual_chunk: 1024,
+                    least_block: 512,
+                    most_block: 8192,
+                    kernels,
+                },
+            ]
         };
-        kernels::available().into_iter().flat_map(both).collect()
+        let sets = kernels::available();
+        println!("testing {:?}", sets.iter().map(|set| set.name).collect::<Vec<_>>());
+        sets.into_iter().flat_map(both).collect()
     });
     &MACHINES
 }
@@ -156,6 +169,31 @@ fn chunks(len: usize, max_len: u64, end: impl Fn(u64, u64) -> u64) -> Vec<Range<
     chunks
 }
 
+/// The chunks of `len` bytes, checked to cover each byte once.
+fn stripes(len: usize, random: &mut Random, next: impl Fn(u64, u64) -> Stripes) -> Vec<Stripes> {
+    let (mut chunks, mut done) = (Vec::new(), 0);
+    while done < len as u64 {
+        let max_len = 4096 + random.below(len as u64);
+        let chunk = next(done, max_len);
+        assert!((1..=max_len).contains(&chunk.bytes()));
+        chunks.push(chunk);
+        done += chunk.bytes();
+    }
+    let mut ranges: Vec<_> = chunks.iter().flat_map(Stripes::ranges).collect();
+    ranges.sort_by_key(|range| range.start);
+    assert_eq!(
+        ranges.iter().try_fold(0, |end, it| (it.start == end).then_some(it.end)),
+        Some(len as u64)
+    );
+    chunks
+}
+
+fn end_to_end(image: &[u8], chunk: Stripes) -> Vec<u8> {
+    let parts: Vec<_> =
+        chunk.ranges().map(|it| &image[it.start as usize..it.end as usize]).collect();
+    parts.concat()
+}
+
 /// Runs the copy in every way that applies, on every machine.
 pub(super) fn check(src: &Side, dst: &Side, seed: u64) {
     let random = &mut Random(seed);
@@ -187,6 +225,34 @@ pub(super) fn check(src: &Side, dst: &Side, seed: u64) {
                     });
                 });
             }
+        }
+        if dst_laid && plan.output_stripes(0, 4096).ranges().count() > 1 {
+            for chunk in stripes(output.len(), random, |done, max| plan.output_stripes(done, max)) {
+                expect(
+                    &end_to_end(&output, chunk),
+                    random,
+                    &format!("{chunk:?} of {what}"),
+                    |out| {
+                        // SAFETY: `out` holds the chunk.
+                        with_fence(&input, |input| unsafe {
+                            plan.run_output_stripes(input.add(from), chunk, out)
+                        });
+                    },
+                );
+            }
+        }
+        if src_laid && plan.input_stripes(0, 4096).ranges().count() > 1 {
+            let chunks = stripes(input.len(), random, |done, max| plan.input_stripes(done, max));
+            expect(&output, random, &format!("input stripes of {what}"), |out| {
+                // SAFETY: the image covers the extent.
+                unsafe { plan.prepare_output(out.add(to)) };
+                for chunk in chunks {
+                    // SAFETY: `part` holds the chunk.
+                    with_fence(&end_to_end(&input, chunk), |part| unsafe {
+                        plan.run_input_stripes(part, chunk, out.add(to))
+                    });
+                }
+            });
         }
         if src_laid {
             expect(&output, random, &format!("input chunks of {what}"), |out| {
