@@ -28,6 +28,7 @@ pub(crate) struct Point {
 }
 
 /// The end of a submission, or a point on a user's semaphore.
+#[derive(Clone)]
 pub struct Event {
     pub(crate) point: Point,
     /// The index of the queue whose timeline it is; `None` for a user's semaphore.

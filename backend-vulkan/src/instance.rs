@@ -41,7 +41,7 @@ impl Instance {
         // SAFETY: this loads the system's Vulkan loader, whose initialisers ask nothing of us.
         let entry = unsafe { ash::Entry::load() }.map_err(|error| {
             unavailable(format_args!(
-                "the Vulkan loader is missing ({error}); install it (libvulkan1 on Debian and Ubuntu)"
+                "the Vulkan loader cannot be loaded ({error}); install it (libvulkan1 on Debian and Ubuntu)"
             ))
         })?;
         let instance = Self::create(entry, None)?;

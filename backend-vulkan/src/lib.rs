@@ -9,6 +9,7 @@ mod device;
 mod error;
 mod event;
 mod instance;
+pub mod interop;
 mod memory;
 mod physical;
 mod process;

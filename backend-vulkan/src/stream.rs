@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
-use tensorferry_core::Result;
 use tensorferry_core::backend::{CopyOp, Place, StreamKind};
+use tensorferry_core::{Error, Result};
 
 use crate::context::Context;
 use crate::event::{Event, Point};
@@ -50,6 +50,17 @@ impl Stream {
             .map_err(context.failed("vkCreateCommandPool", 0))?;
         let (open, used, waits, last, regions) = Default::default();
         Ok(Self { queue, pool, open, used, waits, last, regions, context: context.clone() })
+    }
+
+    pub(crate) fn check_computes(&self) -> Result<()> {
+        let family = self.context.queues[self.queue].family as usize;
+        if self.context.physical.families[family].flags.contains(vk::QueueFlags::COMPUTE) {
+            return Ok(());
+        }
+        let id = &self.context.id;
+        Err(Error::unsupported(format!(
+            "this stream of {id} is on a queue that only copies; run kernels on the compute stream"
+        )))
     }
 
     /// The command buffer, in which what comes next is ordered after all earlier work on the queue.
