@@ -3,3 +3,6 @@
 
 #[cfg(feature = "ndarray")]
 pub mod ndarray017;
+
+#[cfg(feature = "cuda")]
+pub use tensorferry_cuda::interop::cudarc019;
