@@ -6,7 +6,8 @@
 
 layout(local_size_x = 64) in;
 
-layout(buffer_reference, std430, buffer_reference_align = 4) buffer Floats { float at[]; };
+// A leaf starts at a multiple of the device's alignment.
+layout(buffer_reference, std430, buffer_reference_align = 16) buffer Floats { float at[]; };
 // A tuple's table holds the address of each of its elements.
 layout(buffer_reference, std430, buffer_reference_align = 8) readonly buffer Table { Floats leaf[]; };
 

@@ -59,7 +59,7 @@ fn the_kernel_example_is_right() -> Outcome {
 }
 
 fn a_kernel_is_ordered_between_transfers() -> Outcome {
-    for backend in [rig::open(0)?, rig::open_with_three_timelines(0)?] {
+    for backend in [rig::open(0)?, rig::with_three_timelines(rig::open(0)?)?] {
         let gpu = rig::staged(backend)?;
         let mut input = gpu.zeros(&shape(ElementType::U32, COUNT).into())?;
         let mut output = gpu.zeros(input.shape())?;
@@ -92,7 +92,7 @@ fn a_failed_kernel_fails_its_outputs_alone() -> Outcome {
 }
 
 fn an_adopted_buffer_waits_for_its_semaphore() -> Outcome {
-    let gpu = rig::staged(rig::open(0)?)?;
+    let gpu = rig::staged(rig::open_for_host_signals(0)?)?;
     let handles = Handles::of(&gpu)?;
     let words = shape(ElementType::U32, COUNT);
     let mut output = gpu.zeros(&words.clone().into())?;
@@ -142,7 +142,7 @@ fn an_adopted_buffer_is_written_at_any_offset() -> Outcome {
 }
 
 fn a_lent_buffer_is_read_after_its_exported_event() -> Outcome {
-    let gpu = rig::staged(rig::open(0)?)?;
+    let gpu = rig::staged(rig::open_for_host_signals(0)?)?;
     let handles = Handles::of(&gpu)?;
     let input = gpu.upload(numbers(1))?;
     let mut produced = gpu.zeros(input.shape())?;

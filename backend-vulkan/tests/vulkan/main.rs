@@ -23,9 +23,10 @@ fn main() -> ExitCode {
     if let Some(status) = process::run_as_child() {
         return status;
     }
+    let adopt = |ordinal| rig::with_three_timelines(rig::open_for_host_signals(ordinal)?);
     let suite = Suite::new()
-        .with_target(hooked(Target::new("vulkan", rig::open)))
-        .with_target(hooked(Target::new("vulkan-adopted", rig::open_with_three_timelines)));
+        .with_target(hooked(Target::new("vulkan", rig::open), !rig::layer_fails_on_host_signals()))
+        .with_target(hooked(Target::new("vulkan-adopted", adopt), true));
     let mut trials = suite.trials();
     trials
         .extend(interop::trials().into_iter().chain(process::trials()).chain(validation::trials()));
@@ -35,11 +36,11 @@ fn main() -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-fn hooked(target: Target<VulkanBackend>) -> Target<VulkanBackend> {
+fn hooked(target: Target<VulkanBackend>, host_signals: bool) -> Target<VulkanBackend> {
     let target = target.with_check(|_| rig::messages());
     // The gate stalls the compute queue, which is every stream's only on a software driver.
     let first = tensorferry_vulkan::devices().ok().map(|devices| devices[0].kind());
-    if first == Some(DeviceKind::SoftwareGpu) {
+    if host_signals && first == Some(DeviceKind::SoftwareGpu) {
         target.with_gate(|backend, _| Ok(user::Gate::close(&Handles::new(backend))))
     } else {
         target

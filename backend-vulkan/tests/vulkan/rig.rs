@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use tensorferry_conformance::RunOptions;
 use tensorferry_conformance::libtest_mimic::{Completion, Trial};
 use tensorferry_core::{Device, DeviceOptions, Result};
+use tensorferry_vulkan::interop::ash038::ash::{self, vk};
 use tensorferry_vulkan::interop::ash038::{Adoption, Handles};
 use tensorferry_vulkan::{ValidationLog, VulkanBackend};
 
@@ -31,10 +32,31 @@ pub(crate) fn open(ordinal: usize) -> Result<VulkanBackend> {
     Ok(backend)
 }
 
+/// Whether the layer is one that may stall for ten seconds, and report its own bug, when the host
+/// signals a semaphore while another thread waits (Vulkan-ValidationLayers pull request 8519).
+pub(crate) fn layer_fails_on_host_signals() -> bool {
+    let is_old = |layer: &vk::LayerProperties| {
+        layer.layer_name_as_c_str() == Ok(c"VK_LAYER_KHRONOS_validation")
+            && layer.spec_version < vk::make_api_version(0, 1, 3, 296)
+    };
+    // SAFETY: the library has already loaded the loader, and the query has no preconditions.
+    no_validation().is_none()
+        && unsafe { ash::Entry::load().unwrap().enumerate_instance_layer_properties() }
+            .is_ok_and(|layers| layers.iter().any(is_old))
+}
+
+/// Like `open`, but without a layer that cannot follow signals from the host.
+pub(crate) fn open_for_host_signals(ordinal: usize) -> Result<VulkanBackend> {
+    if layer_fails_on_host_signals() {
+        return VulkanBackend::builder(ordinal).validation(false).open();
+    }
+    open(ordinal)
+}
+
 /// Adopts a device with its one queue given three times. Streams then wait for each other through
 /// semaphores, as they do on a card with several queues.
-pub(crate) fn open_with_three_timelines(ordinal: usize) -> Result<VulkanBackend> {
-    let handles = Handles::new(&open(ordinal)?);
+pub(crate) fn with_three_timelines(backend: VulkanBackend) -> Result<VulkanBackend> {
+    let handles = Handles::new(&backend);
     let (family, queue) = (handles.queue_family(), handles.queue());
     let adoption = adoption(&handles, family)
         .upload_queue(family, queue.clone())
