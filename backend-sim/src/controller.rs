@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tensorferry_core::backend::StreamKind;
+use tensorferry_core::{Device, StreamKind};
 
 use crate::machine::Machine;
 use crate::schedule::Streams;
-use crate::{Fault, Report, SimStream, Stats};
+use crate::{Fault, Report, SimBackend, SimStream, Stats};
 
 /// A handle on one simulated device. It is cheap to clone, and keeps none of the device's objects
 /// alive.
@@ -18,6 +18,11 @@ pub struct Controller {
 }
 
 impl Controller {
+    /// The controller of `device`, if that is a simulated one.
+    pub fn of(device: &Device) -> Option<Self> {
+        device.backend().map(SimBackend::controller)
+    }
+
     /// Takes what the device has found since the last call, up to the first 1,000 reports.
     pub fn take_reports(&self) -> Vec<Report> {
         self.machine.reports.take()

@@ -12,6 +12,7 @@ use tensorferry_core::{Error, Result};
 
 use crate::ReportKind;
 use crate::batch::{self, Region, Transfer};
+use crate::kernel::{Kernel, Operand};
 use crate::machine::{Locked, Machine, State};
 use crate::races::Timeline;
 
@@ -21,7 +22,7 @@ pub(crate) type Signal = Arc<OnceLock<Result<()>>>;
 pub(crate) enum Work {
     Copies(Vec<Transfer>),
     Fill(Region, u32),
-    Kernel(Box<dyn FnOnce() -> Result<()> + Send>),
+    Kernel(Kernel),
 }
 
 pub(crate) enum Op {
@@ -197,12 +198,15 @@ impl Machine {
                 queue.in_kernel = true;
                 let stream = queue.timeline.number;
                 drop(state);
-                let result = kernel();
+                let result = kernel.run();
                 state = self.lock();
                 // The queue is gone if the device was lost meanwhile.
                 if let Some(queue) = state.schedule.queue_of(stream) {
                     queue.in_kernel = false;
-                    queue.failure = queue.failure.take().or(result.err());
+                    match result {
+                        Ok(outputs) => outputs.into_iter().for_each(Operand::store),
+                        Err(error) => _ = queue.failure.get_or_insert(error),
+                    }
                 }
             }
         }

@@ -319,7 +319,7 @@ fn loss_ends_every_wait_and_all_work() {
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| sim.0.synchronize(&event));
         let blocked = |stats: &tensorferry_sim::Stats| stats.calls(Call::Synchronize) == 1;
-        assert!(sim.0.controller().wait_until(crate::PATIENCE, blocked));
+        assert!(sim.0.controller().wait_until(crate::support::PATIENCE, blocked));
         sim.0.controller().lose_device();
         assert!(matches!(waiter.join().unwrap(), Err(Error::DeviceLost { .. })));
     });

@@ -2,7 +2,8 @@
 
 mod broken;
 mod detection;
+mod every_call;
 mod harness;
-
-/// After this, something has hung.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+mod kernels;
+mod scenarios;
+mod support;

@@ -1,0 +1,118 @@
+//! Simulated kernels: closures over bytes, ordered and race-checked like any other work.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::slice;
+
+use tensorferry_core::backend::HostMemory;
+use tensorferry_core::native::{self, Extent, Scope};
+use tensorferry_core::{Error, Event, Launch, Result};
+
+use crate::batch::{Region, footprints};
+use crate::schedule::Work;
+use crate::{Call, SimBackend};
+
+/// Queues `kernel` on a simulated device, as a GPU's `interop` module queues a real one.
+///
+/// When the stream reaches it, it gets the device bytes of each input and output that `launch`
+/// names, in order and aligned for any element type. An output holds its earlier contents. If it
+/// fails or panics, the event and the outputs fail. It may block, which stalls its stream, but must
+/// not wait for later work of that stream.
+///
+/// ```
+/// use tensorferry_core::Device;
+/// use tensorferry_sim::SimBackend;
+///
+/// let sim = Device::new(SimBackend::new(0)?)?;
+/// let input = sim.upload(&[1_u8, 2, 3])?;
+/// let mut output = sim.zeros(input.shape())?;
+/// tensorferry_sim::submit(sim.launch().read(&input).write(&mut output), |inputs, outputs| {
+///     outputs[0].copy_from_slice(inputs[0]);
+///     outputs[0].reverse();
+///     Ok(())
+/// })?;
+/// assert_eq!(output.to_vec::<u8>()?, [3, 2, 1]);
+/// # Ok::<(), tensorferry_core::Error>(())
+/// ```
+pub fn submit(
+    launch: Launch<'_>,
+    kernel: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) -> Result<()> + Send + 'static,
+) -> Result<Event> {
+    let enqueue = |Scope { backend, stream, inputs, outputs, tables, .. }: Scope<
+        '_,
+        SimBackend,
+    >| {
+        let machine = &*backend.machine;
+        let region = |extent: &Extent<'_, SimBackend>| {
+            let region = |memory| Region::new(machine, machine, memory, extent.offset, extent.len);
+            extent.memory.map(region).transpose()
+        };
+        let regions = |extents: &[_]| extents.iter().map(region).collect::<Result<Vec<_>>>();
+        let (inputs, outputs, tables) = (regions(&inputs)?, regions(&outputs)?, regions(&tables)?);
+        let reads = inputs.iter().chain(&tables).flatten().map(|region| (region, false));
+        let writes = outputs.iter().flatten().map(|region| (region, true));
+        let touched = footprints(machine, reads.chain(writes).collect())?;
+        stream.enqueue(Call::Launch, touched, |struck| match struck {
+            true => Work::Copies(Vec::new()),
+            false => Work::Kernel(Kernel { inputs, outputs, body: Box::new(kernel) }),
+        })
+    };
+    // SAFETY: the kernel is handed only copies of its operands, and only the outputs are written
+    // back, before the stream goes on.
+    unsafe { native::submit(launch, enqueue) }
+}
+
+type Body = Box<dyn FnOnce(&[&[u8]], &mut [&mut [u8]]) -> Result<()> + Send>;
+
+/// An empty operand has no region.
+pub(crate) struct Kernel {
+    inputs: Vec<Option<Region>>,
+    outputs: Vec<Option<Region>>,
+    body: Body,
+}
+
+/// An operand's bytes, copied to where the host can touch them.
+pub(crate) struct Operand {
+    region: Option<Region>,
+    bytes: HostMemory,
+}
+
+impl Operand {
+    fn load(region: Option<Region>) -> Result<Self> {
+        let bytes = HostMemory::new(region.as_ref().map_or(0, Region::len))?;
+        let mut operand = Self { region: None, bytes };
+        if let Some(Region { block, range }) = &region {
+            block.lock().storage.read(range.start, operand.as_slice());
+        }
+        Ok(Self { region, ..operand })
+    }
+
+    fn as_slice(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is initialised and of this size, and `self` owns it.
+        unsafe { slice::from_raw_parts_mut(self.bytes.as_ptr().as_ptr(), self.bytes.size()) }
+    }
+
+    pub(crate) fn store(mut self) {
+        if let Some(Region { block, range }) = self.region.take() {
+            block.lock().storage.write(range.start, self.as_slice());
+        }
+    }
+}
+
+impl Kernel {
+    /// Gives the outputs, for the caller to store. No lock may be held.
+    pub(crate) fn run(self) -> Result<Vec<Operand>> {
+        let load =
+            |regions: Vec<_>| regions.into_iter().map(Operand::load).collect::<Result<Vec<_>>>();
+        let run = move || {
+            let (mut inputs, mut outputs) = (load(self.inputs)?, load(self.outputs)?);
+            let read: Vec<_> = inputs.iter_mut().map(|input| &*input.as_slice()).collect();
+            let mut written: Vec<_> = outputs.iter_mut().map(Operand::as_slice).collect();
+            (self.body)(&read, &mut written).map(|()| outputs)
+        };
+        catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|payload| {
+            let text = payload.downcast_ref::<String>().map(String::as_str);
+            let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            Err(Error::driver("a kernel", format_args!("it panicked: {message}")))
+        })
+    }
+}
