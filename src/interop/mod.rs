@@ -6,3 +6,6 @@ pub mod ndarray017;
 
 #[cfg(feature = "cuda")]
 pub use tensorferry_cuda::interop::cudarc019;
+
+#[cfg(feature = "vulkan")]
+pub use tensorferry_vulkan::interop::ash038;
