@@ -9,12 +9,17 @@ use super::machine::Writer;
 use super::nest::{Axes, Axis, DST, Ends, Nest, SRC, Stride};
 use super::rows::{Picked, Row, Side, block_counts};
 
+/// A matrix with fewer units does not repay a call.
+const LEAST_MATRIX: usize = 48;
+
 /// What is common to the blocks of a nest. At most one axis of each side's row is taken in part, so
 /// the tables of a smaller block at an edge are the first entries of these.
 pub(super) struct Block {
     unit: usize,
     /// The nest's axes, with a whole block's counts, and the strides that the kernel writes with.
     pub(super) axes: Axes,
+    /// The axes that the kernel runs from their last turn to their first.
+    mirrored: Picked,
     kernel: Kernel,
     /// The axes that the kernel leaves, fastest first.
     loops: Picked,
@@ -68,74 +73,92 @@ fn offsets(axes: &[Axis], picked: &[usize], stride: Stride) -> Vec<isize> {
     offsets
 }
 
+/// The axes of a block that are not in `row`, with the one that may be cut short at an edge last.
+fn outside(nest: &Nest, axes: &[Axis], row: &Row) -> Picked {
+    let mut rest: Picked =
+        (0..axes.len()).filter(|at| axes[*at].count > 1 && !row.axes.contains(at)).collect();
+    rest.sort_by_key(|&at| axes[at].count < nest.axes[at].count);
+    rest
+}
+
+/// Where each of a block's source rows starts.
+fn row_starts(nest: &Nest, axes: &[Axis], row: &Row) -> Vec<isize> {
+    let mut rest = outside(nest, axes, row);
+    rest.retain(|at| axes[*at].src != 0);
+    let back = |&at: &usize| axes[at].src.min(0) * (axes[at].count - 1) as isize;
+    let (back, mut starts) = (row.axes.iter().map(back).sum::<isize>(), offsets(axes, &rest, SRC));
+    starts.iter_mut().for_each(|start| *start += back);
+    starts
+}
+
+impl Stage {
+    /// Points the destination strides of a block's `axes` at scratch memory. `row` has no gaps.
+    fn new(nest: &Nest, axes: &mut [Axis], row: &Row) -> Self {
+        let rest = outside(nest, axes, row);
+        // An odd number of lines, with one to spare before each row.
+        let pitch = ((row.span.div_ceil(LINE) + 1) | 1) * LINE;
+        let (rows, mut stride) = (offsets(axes, &rest, DST), pitch);
+        for at in rest {
+            axes[at].dst = stride as isize;
+            stride *= axes[at].count;
+        }
+        Self { row_axes: row.axes.len(), pitch, rows }
+    }
+}
+
 impl Block {
     /// `nest` has at least one axis.
-    pub(super) fn new(nest: &Nest, writer: Writer) -> Self {
-        let (src, dst) = (Side::new(nest, SRC), Side::new(nest, DST));
-        let counts = block_counts(&src, &dst, writer.machine);
+    pub(super) fn new(nest: &Nest, Writer { machine, streaming }: Writer) -> Self {
+        let (unit, src, dst) = (nest.unit, Side::new(nest, SRC), Side::new(nest, DST));
+        let counts = block_counts(&src, &dst, machine);
         let (src_row, dst_row) = (src.row(&counts), dst.row(&counts));
         let mut axes: Axes =
             nest.axes.iter().zip(&counts).map(|(axis, &count)| Axis { count, ..*axis }).collect();
-        let bytes = nest.unit * counts.iter().product::<usize>();
-        // The axes outside a row, with the one that may be cut short at an edge last.
-        let outside = |row: &Row| {
-            let mut rest: Picked =
-                (0..counts.len()).filter(|at| counts[*at] > 1 && !row.axes.contains(at)).collect();
-            rest.sort_by_key(|&at| counts[at] < nest.axes[at].count);
-            rest
-        };
 
-        let mut kernel = Kernel::choose(nest, &counts);
-        let row_bytes = nest.unit * dst_row.axes.iter().map(|&at| counts[at]).product::<usize>();
+        // A source row that runs backwards is read forwards, to a destination that runs backwards.
+        let mut mirrored = src_row.axes.clone();
+        mirrored.retain(|at| axes[*at].src < 0 && dst_row.axes.first() != Some(at));
+        let mirror =
+            |axes: &mut [Axis]| mirrored.iter().for_each(|&at| axes[at] = axes[at].mirrored());
+        let mut forwards = nest.axes.clone();
+        mirror(&mut forwards);
+        let mut kernel = Kernel::choose(unit, &forwards, &counts);
+
+        let dense =
+            dst_row.span == unit * dst_row.axes.iter().map(|&at| counts[at]).product::<usize>();
+        let long = dst_row.span >= if dst_row.next.is_some() { 2 * LINE } else { 4 * LINE };
         let scatters =
-            matches!(kernel, Kernel::Transpose { .. }) && nest.bytes() > writer.machine.least_block;
-        let long = row_bytes >= if dst_row.next.is_some() { 2 * LINE } else { 4 * LINE };
-        let staged = row_bytes == dst_row.span && long && (writer.streaming || scatters);
-        let stage = staged.then(|| {
-            let rest = outside(&dst_row);
-            // An odd number of lines, with one to spare before each row.
-            let pitch = ((row_bytes.div_ceil(LINE) + 1) | 1) * LINE;
-            let rows = offsets(&axes, &rest, DST);
-            let mut stride = pitch;
-            for at in rest {
-                axes[at].dst = stride as isize;
-                stride *= counts[at];
-            }
-            Stage { row_axes: dst_row.axes.len(), pitch, rows }
-        });
+            matches!(kernel, Kernel::Transpose { .. }) && nest.bytes() > machine.least_block;
+        let staged = dense && long && (streaming || scatters);
+        let stage = staged.then(|| Stage::new(nest, &mut axes, &dst_row));
+
+        let bytes = unit * counts.iter().product::<usize>();
+        let mut footprint = Footprint::default();
+        if bytes < nest.bytes() && (streaming || nest.bytes() > machine.most_block) {
+            let work = if staged { 2 * bytes } else { bytes };
+            footprint = Footprint::new(&row_starts(nest, &axes, &src_row), src_row.span, work);
+        }
+
+        mirror(&mut axes);
         if let Kernel::Transpose { src_axes, dst_axes, src_rows, dst_rows } = &mut kernel {
             *src_rows = offsets(&axes, dst_axes, SRC);
             *dst_rows = offsets(&axes, src_axes, DST);
         }
-
         let mut loops: Picked =
             (0..counts.len()).filter(|&at| counts[at] > 1 && !kernel.covers(at)).collect();
         if staged {
             loops.sort_by_key(|&at| axes[at].src.unsigned_abs());
         }
-
-        let mut footprint = Footprint::default();
-        if bytes < nest.bytes() && (writer.streaming || nest.bytes() > writer.machine.most_block) {
-            let mut rest = outside(&src_row);
-            rest.retain(|at| axes[*at].src != 0);
-            let back: isize = src_row
-                .axes
-                .iter()
-                .map(|&at| axes[at].src.min(0) * (counts[at] - 1) as isize)
-                .sum();
-            let mut rows = offsets(&axes, &rest, SRC);
-            rows.iter_mut().for_each(|row| *row += back);
-            footprint = Footprint::new(&rows, src_row.span, if staged { 2 * bytes } else { bytes });
-        }
-        let across = src_row.next.filter(|_| src_row.next != dst_row.next);
+        let (along, across) = (dst_row.next, src_row.next.filter(|_| src_row.next != dst_row.next));
         Self {
-            unit: nest.unit,
+            unit,
             axes,
+            mirrored,
             kernel,
             loops,
             across,
             src_row: src_row.span,
-            along: dst_row.next,
+            along,
             stage,
             footprint,
         }
@@ -163,6 +186,8 @@ impl Block {
         ahead: &mut Ahead,
     ) {
         let axis = |at: usize| Axis { count: counts[at], ..self.axes[at] };
+        let to_last = |ends: Ends, &at: &usize| ends.along(&axis(at).mirrored(), counts[at] - 1);
+        let ends = self.mirrored.iter().fold(ends, to_last);
         let len = |picked: &Picked| picked.iter().map(|&at| counts[at]).product::<usize>();
         let (unit, loops): (_, Axes) = (self.unit, self.loops.iter().map(|&at| axis(at)).collect());
         // SAFETY: the kernel's axes and the loops are together those of the block.
@@ -193,19 +218,17 @@ impl Block {
 }
 
 impl Kernel {
-    fn choose(nest: &Nest, counts: &[usize]) -> Self {
-        let (unit, axes) = (nest.unit, &nest.axes);
+    fn choose(unit: usize, axes: &[Axis], counts: &[usize]) -> Self {
         let find = |stride: Stride, bytes: usize| {
             (0..axes.len()).find(|&at| counts[at] > 1 && stride(&axes[at]) == bytes as isize)
         };
+        // The finest axis of the destination, unless it is too short to repay a call.
+        let worthy = (0..axes.len()).find(|&at| counts[at] >= 16 || counts[at] * unit >= 512);
+        let runs = Self::Runs(worthy.or((0..axes.len()).max_by_key(|&at| counts[at])).unwrap_or(0));
         let (Some(read), Some(written), 1 | 2 | 4 | 8 | 16) =
             (find(SRC, unit), find(DST, unit), unit)
         else {
-            // The finest axis of the destination, unless it is too short to repay a call.
-            let worthy = (0..axes.len()).find(|&at| counts[at] >= 8 || counts[at] * unit >= 512);
-            return Self::Runs(
-                worthy.or((0..axes.len()).max_by_key(|&at| counts[at])).unwrap_or(0),
-            );
+            return runs;
         };
         for (zips, few, long, woven) in [(true, written, read, DST), (false, read, written, SRC)] {
             let rows = axes[few].count;
@@ -229,6 +252,10 @@ impl Kernel {
             sides[side].0.push(at);
         }
         let [(src_axes, _), (dst_axes, _)] = sides;
+        if src_axes.iter().chain(&dst_axes).map(|&at| counts[at]).product::<usize>() < LEAST_MATRIX
+        {
+            return runs;
+        }
         Self::Transpose { src_axes, dst_axes, src_rows: Vec::new(), dst_rows: Vec::new() }
     }
 

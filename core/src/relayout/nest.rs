@@ -35,7 +35,7 @@ impl Nest {
         for axis in loops.iter_mut().filter(|axis| axis.dst < 0) {
             src += axis.src * (axis.count - 1) as isize;
             dst += axis.dst * (axis.count - 1) as isize;
-            (axis.src, axis.dst) = (-axis.src, -axis.dst);
+            *axis = axis.mirrored();
         }
         loops.sort_unstable_by_key(|axis| axis.dst);
         let mut axes = Axes::new();
@@ -62,6 +62,10 @@ impl Nest {
 
 impl Axis {
     pub(super) const ONCE: Self = Self { count: 1, src: 0, dst: 0 };
+
+    pub(super) fn mirrored(self) -> Self {
+        Self { src: -self.src, dst: -self.dst, ..self }
+    }
 
     /// The strides that an axis would need to continue this one.
     pub(super) fn lap(&self) -> (isize, isize) {

@@ -10,7 +10,7 @@ use super::nest::{Nest, Stride};
 
 /// The lengths to try for a block's rows in the source and the destination. Short streamed writes
 /// cost more than short reads, which can be fetched ahead.
-const ROW_BYTES: [(usize, usize); 4] = [(256, 512), (128, 512), (128, 256), (64, 128)];
+const ROW_BYTES: [(usize, usize); 5] = [(256, 512), (128, 512), (128, 256), (64, 128), (0, 512)];
 
 /// Numbers of a nest's axes.
 pub(super) type Picked = SmallVec<[usize; 8]>;
@@ -98,7 +98,12 @@ pub(super) fn block_counts(src: &Side, dst: &Side, machine: &Machine) -> Counts 
         let times = machine.least_block / bytes(&counts);
         if times > 1 {
             let span = side.row(&counts).span;
-            side.lengthen(&mut counts, span * times);
+            let mut longer = counts.clone();
+            side.lengthen(&mut longer, span * times);
+            // A source whose elements overlap may have any number of them in a short row.
+            if bytes(&longer) <= machine.most_block {
+                counts = longer;
+            }
         }
     }
     for at in 0..axes.len() {

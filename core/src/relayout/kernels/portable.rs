@@ -35,7 +35,11 @@ pub(super) unsafe fn runs(ends: Ends, unit: usize, axis: Axis, ahead: &mut Ahead
             return each(ends, unit, axis, ahead, body);
         }
         with_constant!(N = 1usize << unit.ilog2(), [1, 2, 4, 8, 16, 32], {
-            if unit == N {
+            let reverses = Axis { src: -(N as isize), dst: N as isize, ..axis };
+            if unit == N && axis == reverses {
+                // With constant strides, a compiler makes vector code of it.
+                each(ends, N, reverses, ahead, |at| put::<N>(at));
+            } else if unit == N {
                 each(ends, N, axis, ahead, |at| put::<N>(at));
             } else {
                 // Two moves that overlap cover any size up to twice their own.

@@ -157,6 +157,33 @@ fn large_arrays_both_ways() {
 }
 
 #[test]
+fn mirrored_views_both_ways() {
+    for (text, strides) in [
+        ("f32[300,200]", vec![-4, 1200]),
+        ("u8[700,600]", vec![-1, -700]),
+        ("u8[70,600]", vec![600, -1]),
+        ("u8[3,9001]", vec![-1, 3]),
+    ] {
+        let (view, plain) = (Side::Strided(shape(text), strides), Side::Laid(shape(text)));
+        check(&view, &plain, 1);
+        check(&plain, &view, 2);
+    }
+}
+
+#[test]
+fn sliding_windows_are_read() {
+    let src: Vec<u8> = (0..19).collect();
+    let windows = Geometry::strided(U8, &[2; 18], &[1; 18]).unwrap();
+    let dense = Geometry::of(&ArrayShape::new(U8, [2; 18]).unwrap());
+    for machine in machines() {
+        let mut dst = vec![0xff; 1 << 18];
+        // SAFETY: both cover their extents.
+        unsafe { Plan::on(machine, &windows, &dense).unwrap().run(src.as_ptr(), dst.as_mut_ptr()) };
+        assert!(dst.iter().zip(0u32..).all(|(&value, at)| u32::from(value) == at.count_ones()));
+    }
+}
+
+#[test]
 fn packing_both_ways() {
     for (element, bits) in
         [("pred", 1), ("s1", 1), ("s2", 2), ("u4", 4), ("s4", 4), ("f6e2m3fn", 6)]

@@ -120,22 +120,26 @@ impl Random {
     }
 }
 
-/// A copy of some bytes that ends where an unreadable page starts, so that reading past it faults.
+/// Lends a copy of `bytes` that ends where an unreadable page starts, so that reading past it faults.
 #[cfg(unix)]
 fn with_fence(bytes: &[u8], body: impl FnOnce(*const u8)) {
+    const LEN: usize = 8 << 20;
     const PAGE: usize = 64 << 10;
-    let len = bytes.len().next_multiple_of(PAGE);
-    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
-    // SAFETY: all of it stays within a mapping that is made and removed here.
-    unsafe {
-        let map = libc::mmap(std::ptr::null_mut(), len + PAGE, access, flags, -1, 0);
-        assert_ne!(map, libc::MAP_FAILED);
-        assert_eq!(libc::mprotect(map.add(len), PAGE, libc::PROT_NONE), 0);
-        let start = map.cast::<u8>().add(len - bytes.len());
-        start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-        body(start);
-        libc::munmap(map, len + PAGE);
-    }
+    thread_local!(static FENCE: *mut u8 = {
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+        // SAFETY: this makes a new mapping, and protects its last part.
+        unsafe {
+            let map = libc::mmap(std::ptr::null_mut(), LEN + PAGE, access, flags, -1, 0);
+            assert_ne!(map, libc::MAP_FAILED);
+            assert_eq!(libc::mprotect(map.add(LEN), PAGE, libc::PROT_NONE), 0);
+            map.add(LEN).cast()
+        }
+    });
+    assert!(bytes.len() <= LEN);
+    let start = FENCE.with(|fence| fence.wrapping_sub(bytes.len()));
+    // SAFETY: these bytes lie in this thread's mapping.
+    unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    body(start);
 }
 
 #[cfg(not(unix))]
