@@ -14,7 +14,7 @@ pub(crate) fn pattern(seed: u64, tag: u64, len: usize) -> Vec<u8> {
         let low = random.next() & LOW;
         // Adding 0x7f leaves the top bit of a byte clear only if the byte was zero.
         let nonzero = low | ((!(low + LOW) & HIGH) >> 7);
-        *word = (if tag % 2 == 0 { nonzero } else { nonzero | HIGH }).to_le_bytes();
+        *word = (if tag.is_multiple_of(2) { nonzero } else { nonzero | HIGH }).to_le_bytes();
     }
     bytes.truncate(len);
     bytes

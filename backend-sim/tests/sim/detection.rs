@@ -44,10 +44,10 @@ impl Sim {
         range: std::ops::Range<u64>,
         byte: u8,
     ) {
+        let word = u32::from_le_bytes([byte; 4]);
         // SAFETY: see the type.
-        assert!(
-            unsafe { self.0.fill(stream, memory, range, u32::from_le_bytes([byte; 4])) }.unwrap()
-        );
+        let taken = unsafe { self.0.fill(stream, memory, range, word) };
+        assert!(taken.unwrap());
     }
 
     fn record(&self, stream: &mut SimStream) -> SimEvent {

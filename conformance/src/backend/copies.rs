@@ -71,7 +71,7 @@ fn any_stream_takes_any_copy<B: Backend>(rig: &Rig<B>) -> Step {
 /// Sources overlap, destinations may touch, and the batch is in no order.
 fn random_batches<B: Backend>(rig: &Rig<B>) -> Step {
     let mut random = Random::new(rig.context.options.seed);
-    for round in 0..4 {
+    for kind in KINDS {
         let size = 20_000 + random.below(50_000);
         let (mut spans, mut dst) = (Vec::new(), random.below(8));
         while dst < size {
@@ -81,7 +81,7 @@ fn random_batches<B: Backend>(rig: &Rig<B>) -> Step {
             spans.insert(random.below(spans.len() + 1), span);
             dst += len + random.below(2) * random.below(300);
         }
-        on_every_route(rig, KINDS[round], size, &spans)?;
+        on_every_route(rig, kind, size, &spans)?;
     }
     Ok(())
 }
