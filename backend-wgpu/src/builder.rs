@@ -18,7 +18,6 @@ pub struct WgpuBuilder {
 #[derive(Debug, Clone)]
 pub(crate) enum Source {
     Ordinal(usize),
-    #[allow(dead_code)]
     Adopted(wgpu::Device, wgpu::Queue),
 }
 

@@ -69,7 +69,7 @@ unsafe impl Backend for WgpuBackend {
     fn allocate(&self, bytes: u64, space: MemorySpace) -> Result<WgpuMemory> {
         let size = bytes.next_multiple_of(WORD);
         match self.portable {
-            Some(_) => Ok(WgpuMemory { buffer: self.context.buffer(size, USAGE)?, block: None }),
+            Some(_) => Ok(WgpuMemory::new(self.context.buffer(size, USAGE)?, None)),
             None => raw::allocate(&self.context, size, self.location(space)),
         }
     }
@@ -115,9 +115,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn record(&self, _: &mut WgpuStream) -> Result<WgpuEvent> {
-        let event = WgpuEvent(self.context.last_submission());
-        self.context.check_alive()?;
-        Ok(event)
+        WgpuEvent::record(&self.context)
     }
 
     unsafe fn wait(&self, _: &mut WgpuStream, _: &WgpuEvent) -> Result<()> {

@@ -8,6 +8,7 @@ mod builder;
 mod context;
 mod device;
 mod error;
+pub mod interop;
 mod memory;
 mod portable;
 mod raw;

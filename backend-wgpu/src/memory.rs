@@ -1,5 +1,7 @@
 //! Allocations and staging chunks, on either way of moving bytes.
 
+use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tensorferry_core::backend::{CopyOp, Place};
@@ -9,6 +11,11 @@ use crate::{portable, raw};
 
 /// wgpu copies, maps and binds whole words only.
 pub(crate) const WORD: u64 = wgpu::COPY_BUFFER_ALIGNMENT;
+
+/// The whole words that hold `len` bytes at `at`.
+pub(crate) fn words(at: u64, len: u64) -> Range<u64> {
+    at / WORD * WORD..(at + len).next_multiple_of(WORD)
+}
 
 /// What can be done with memory that we allocate.
 pub(crate) const USAGE: BufferUsages = BufferUsages::STORAGE
@@ -22,6 +29,14 @@ pub struct WgpuMemory {
     pub(crate) buffer: wgpu::Buffer,
     /// The Vulkan buffer behind it, unless the backend is portable.
     pub(crate) block: Option<Arc<raw::Block>>,
+    /// Whatever the user gave with an adopted buffer, to be dropped with it.
+    pub(crate) _owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl WgpuMemory {
+    pub(crate) fn new(buffer: wgpu::Buffer, block: Option<Arc<raw::Block>>) -> Self {
+        Self { buffer, block, _owner: None }
+    }
 }
 
 /// A staging chunk.

@@ -10,7 +10,7 @@ use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
 use super::plan::{self, Bytes, Round, SCRATCH, Window};
 use crate::context::Context;
-use crate::memory::{Chunk, Move, USAGE, WORD, WgpuMemory, WgpuStaging};
+use crate::memory::{Chunk, Move, USAGE, WORD, WgpuMemory, WgpuStaging, words};
 
 /// What the awkward copies need, made when the first one comes. All threads share the scratch
 /// buffers without a lock: each use lies within one command buffer, and those run in turn.
@@ -126,7 +126,7 @@ fn pass_on_downloads(encoder: &mut CommandEncoder, batch: &[CopyOp<'_, WgpuMemor
     let mut written: HashMap<_, (_, Range<u64>)> = HashMap::new();
     for copy in batch {
         if let Place::Staging(WgpuStaging(Chunk::Portable(chunk)), at) = copy.dst {
-            let words = plan::words(at, copy.len);
+            let words = words(at, copy.len);
             let (_, all) = written.entry(&raw const *chunk).or_insert((chunk, words.clone()));
             *all = all.start.min(words.start)..all.end.max(words.end);
         }

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::memory::WORD;
+use crate::memory::{WORD, words};
 
 /// The size of each scratch buffer.
 pub(super) const SCRATCH: u64 = 4 << 20;
@@ -68,11 +68,6 @@ pub(super) fn plan<B: Copy + Ord>(mut copies: Vec<Bytes<B>>) -> Vec<Round<B>> {
         rounds.push(round);
     }
     rounds
-}
-
-/// The whole words that hold `len` bytes at `at`.
-pub(super) fn words(at: u64, len: u64) -> Range<u64> {
-    at / WORD * WORD..(at + len).next_multiple_of(WORD)
 }
 
 fn used<B>(windows: &[Window<B>]) -> u64 {

@@ -36,7 +36,7 @@ impl Chunk {
                 Some(buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST)?),
             ),
         };
-        let device_side = WgpuMemory { buffer, block: None };
+        let device_side = WgpuMemory::new(buffer, None);
         Ok(Self { shadow: HostMemory::new(bytes as u64)?, len: 0, device_side, readback })
     }
 

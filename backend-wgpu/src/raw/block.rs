@@ -55,7 +55,7 @@ pub(crate) fn allocate(context: &Context, size: u64, location: Location) -> Resu
         let handle = alias(&block.raw, Arc::clone(&block));
         Ok(context.device.create_buffer_from_hal::<Api>(handle, &descriptor))
     })?;
-    Ok(WgpuMemory { buffer, block: Some(block) })
+    Ok(WgpuMemory::new(buffer, Some(block)))
 }
 
 impl Block {
@@ -103,11 +103,12 @@ impl Block {
     ///
     /// # Safety
     /// The block is used only while `buffer` has not been dropped or destroyed.
-    #[allow(dead_code)]
-    pub(crate) unsafe fn borrow(buffer: &wgpu::Buffer) -> Option<Self> {
+    pub(crate) unsafe fn borrow(buffer: &wgpu::Buffer) -> Result<Self> {
         // SAFETY: the handle is never mapped or destroyed, and the caller bounds its use.
-        let raw = ManuallyDrop::new(unsafe { alias(&*buffer.as_hal::<Api>()?, ()) });
-        Some(Self { raw, location: Location::Device, start: None, owner: None })
+        let raw = ManuallyDrop::new(unsafe {
+            alias(&*buffer.as_hal::<Api>().ok_or_else(not_vulkan)?, ())
+        });
+        Ok(Self { raw, location: Location::Device, start: None, owner: None })
     }
 
     pub(super) fn raw(&self) -> &RawBuffer {
