@@ -19,6 +19,7 @@
 //! | `TENSORFERRY_SEED=0` | Chooses the data and the random cases |
 //! | `TENSORFERRY_BIG=1` | Also runs the cases that need gigabytes |
 
+mod api;
 mod backend;
 mod bytes;
 mod job;

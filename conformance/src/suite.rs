@@ -15,7 +15,8 @@ use crate::{CaseResult, Outcome, Progress, RunOptions, Target, lock};
 /// Every case, on every registered device.
 ///
 /// Cases run one at a time, so that what a [check](Target::with_check) finds belongs to the case
-/// before it. A device is opened when its first case runs, and is kept for the next.
+/// before it. The cases for the `Backend` contract pass one instance along; each case for the public
+/// API opens its own.
 #[derive(Default)]
 pub struct Suite {
     devices: Vec<Arc<dyn Registered>>,
@@ -98,7 +99,10 @@ impl Suite {
 
     /// Every case of every level. Listing them opens no device.
     fn jobs(&self) -> Vec<Job> {
-        self.devices.iter().flat_map(|device| device.clone().backend_jobs(&self.devices)).collect()
+        let levels = |device: &Arc<dyn Registered>| {
+            [device.clone().backend_jobs(&self.devices), crate::api::jobs(device, &self.devices)]
+        };
+        self.devices.iter().flat_map(levels).flatten().collect()
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tensorferry_core::backend::Backend;
-use tensorferry_core::{Error, Result};
+use tensorferry_core::{Device, DeviceInfo, DeviceOptions, Error, Result};
 
 use crate::job::{Context, Job};
 use crate::verdict::{Step, Stop, ensure};
@@ -95,6 +95,7 @@ impl<B: Backend> Target<B> {
                 target: target.clone(),
                 idle: Mutex::new(None),
                 missing: OnceLock::new(),
+                info: OnceLock::new(),
                 long_work: OnceLock::new(),
             })
         };
@@ -118,6 +119,15 @@ pub(crate) trait Registered: Any + Send + Sync {
 
     /// The cases for the `Backend` contract. `all` is every device of the suite.
     fn backend_jobs(self: Arc<Self>, all: &[Arc<dyn Registered>]) -> Vec<Job>;
+
+    /// The device's description, or why it cannot be opened.
+    fn info(&self, context: &Context) -> Step<&DeviceInfo>;
+
+    /// Opens a new instance as a [`Device`].
+    fn open_device(&self, context: &Context, options: DeviceOptions) -> Step<Device>;
+
+    /// Runs the author's check on a device from [`Self::open_device`].
+    fn check_device(&self, device: &Device) -> Step;
 }
 
 /// One device of a target.
@@ -129,6 +139,8 @@ pub(crate) struct Slot<B: Backend> {
     pub(crate) idle: Mutex<Option<B>>,
     /// Why the device is not there, once that is known.
     missing: OnceLock<Error>,
+    /// What the device says of itself, once it has been asked.
+    info: OnceLock<DeviceInfo>,
     /// How many long copies keep a stream busy for long enough, once that is measured.
     pub(crate) long_work: OnceLock<usize>,
 }
@@ -171,5 +183,23 @@ impl<B: Backend> Registered for Slot<B> {
             })
             .collect();
         crate::backend::jobs(&self, &siblings)
+    }
+
+    fn info(&self, context: &Context) -> Step<&DeviceInfo> {
+        if let Some(info) = self.info.get() {
+            return Ok(info);
+        }
+        let info = self.open(context)?.describe();
+        Ok(self.info.get_or_init(|| info))
+    }
+
+    fn open_device(&self, context: &Context, options: DeviceOptions) -> Step<Device> {
+        let device = Device::with_options(self.open(context)?, options)?;
+        self.info.get_or_init(|| device.info().clone());
+        Ok(device)
+    }
+
+    fn check_device(&self, device: &Device) -> Step {
+        device.backend().map_or(Ok(()), |backend| self.check(backend))
     }
 }
