@@ -9,3 +9,6 @@ pub use tensorferry_cuda::interop::cudarc019;
 
 #[cfg(feature = "vulkan")]
 pub use tensorferry_vulkan::interop::ash038;
+
+#[cfg(feature = "wgpu")]
+pub use tensorferry_wgpu::interop::wgpu31;

@@ -28,13 +28,13 @@ fn assert_lost<T: std::fmt::Debug>(result: Result<T>) {
 fn a_destroyed_device_fails_all_work(rig: &Rig) -> Result<()> {
     let (lost, told) = mpsc::channel();
     rig.device.set_device_lost_callback(move |reason, _| _ = lost.send(reason));
-    let before = rig.gpu.upload(&pattern(1, 1000))?;
+    let before = rig.gpu.upload(pattern(1, 1000))?;
     before.ready().wait()?;
     rig.device.destroy();
 
     assert_lost(before.duplicate().and_then(|copy| copy.ready().wait()).and_then(|()| {
         // Memory that the host can reach is copied without the device, so ask for more of it.
-        rig.gpu.upload(&pattern(2, 4 << 20))?.ready().wait()
+        rig.gpu.upload(pattern(2, 4 << 20))?.ready().wait()
     }));
     assert_lost(before.to_vec::<u8>());
     assert_lost(wgpu31::record_event(&rig.gpu));

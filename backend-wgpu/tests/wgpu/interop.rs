@@ -85,7 +85,7 @@ fn a_shader_reads_one_small_buffer_and_writes_another(rig: &Rig) -> Result<()> {
     let data = pattern(1, 1001);
     let input = rig.gpu.upload(&data)?;
     let fresh = rig.gpu.zeros(input.shape())?;
-    let donated = rig.gpu.upload(&pattern(2, 1001))?.try_into_mut().unwrap();
+    let donated = rig.gpu.upload(pattern(2, 1001))?.try_into_mut().unwrap();
     for mut output in [fresh, donated] {
         invert(rig, &input, &mut output)?;
         assert_eq!(output.to_vec::<u8>()?, inverted(&data));
