@@ -1,0 +1,67 @@
+//! The file formats: what their headers say, and the headers to write.
+
+mod foreign;
+pub(crate) mod index;
+pub(crate) mod npy;
+pub(crate) mod safetensors;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use tensorferry_core::ArrayShape;
+
+use crate::error::Cause;
+use crate::input::Input;
+
+/// A header's free text. Having none differs from having an empty map, and both are kept.
+pub(crate) type Metadata = Option<BTreeMap<String, String>>;
+
+/// The pairs in `metadata`.
+pub(crate) fn pairs(metadata: &Metadata) -> &BTreeMap<String, String> {
+    static NONE: BTreeMap<String, String> = BTreeMap::new();
+    metadata.as_ref().unwrap_or(&NONE)
+}
+
+/// One tensor as it lies in a file.
+#[derive(Debug, Clone)]
+pub(crate) struct Stored {
+    pub(crate) name: String,
+    /// With the layout of the file's bytes.
+    pub(crate) shape: ArrayShape,
+    /// From the start of the file.
+    pub(crate) offset: u64,
+    pub(crate) big_endian: bool,
+}
+
+/// What a file holds. Every tensor lies within the file, and they are in the order of their data.
+pub(crate) struct Header {
+    pub(crate) tensors: Vec<Stored>,
+    pub(crate) metadata: Metadata,
+}
+
+/// A file to write: its header, then the data of some of the caller's tensors, end to end.
+pub(crate) struct Outline {
+    pub(crate) header: Vec<u8>,
+    /// Each tensor's position in the caller's list, and its shape with the file's layout.
+    pub(crate) tensors: Vec<(usize, ArrayShape)>,
+}
+
+/// Reads a header. The content decides the format, since a cache's files have no extension.
+pub(crate) fn read_header(path: &Path, input: &Input) -> Result<Header, Cause> {
+    let start = input.bytes(0, 64)?;
+    if start.starts_with(npy::MAGIC) {
+        return npy::read(input, &path.file_stem().unwrap_or_default().to_string_lossy());
+    }
+    // A header's length can spell another format's signature: 640 is how a pickle starts.
+    if !safetensors::is_likely(&start) {
+        foreign::refuse(&start)?;
+        if has_extension(path, "npy") {
+            return Err(Cause::content("this is not a .npy file: it lacks NumPy's signature"));
+        }
+    }
+    safetensors::read(input, &start)
+}
+
+pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}

@@ -1,0 +1,158 @@
+//! The header of a `.npy` file: a signature, a version, a length, then a Python dictionary.
+
+use py_literal::Value;
+use tensorferry_core::{ArrayShape, ElementType, Layout};
+
+use super::{Header, Outline, Stored};
+use crate::error::Cause;
+use crate::input::Input;
+
+pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
+/// NumPy's own limit on the dictionary. Only record arrays come near it.
+const MAX_HEADER: u64 = 10_000;
+
+/// NumPy's type strings, without their byte order.
+const TYPES: [(&str, ElementType); 14] = [
+    ("b1", ElementType::Pred),
+    ("i1", ElementType::S8),
+    ("i2", ElementType::S16),
+    ("i4", ElementType::S32),
+    ("i8", ElementType::S64),
+    ("u1", ElementType::U8),
+    ("u2", ElementType::U16),
+    ("u4", ElementType::U32),
+    ("u8", ElementType::U64),
+    ("f2", ElementType::F16),
+    ("f4", ElementType::F32),
+    ("f8", ElementType::F64),
+    ("c8", ElementType::C64),
+    ("c16", ElementType::C128),
+];
+
+fn bad(reason: impl std::fmt::Display) -> Cause {
+    Cause::content(format_args!("bad .npy header: {reason}"))
+}
+
+/// Reads the header of a file that starts with [`MAGIC`], and calls its array `name`.
+pub(super) fn read(input: &Input, name: &str) -> Result<Header, Cause> {
+    let (start, len) = match input.bytes(MAGIC.len() as u64, 6)?[..] {
+        [1, 0, a, b, ..] => (10, u64::from(u16::from_le_bytes([a, b]))),
+        [2 | 3, 0, a, b, c, d] => (12, u64::from(u32::from_le_bytes([a, b, c, d]))),
+        [major, minor, _, _, _, _] => {
+            return Err(Cause::content(format_args!(
+                "version {major}.{minor} of .npy is not supported, only 1.0, 2.0 and 3.0"
+            )));
+        }
+        _ => return Err(Cause::truncated("the header", "at least 12", input.len())),
+    };
+    let offset = start + len;
+    if offset > input.len() {
+        return Err(Cause::truncated("the header", offset, input.len()));
+    }
+    // Only the field names of a record array can be other than ASCII.
+    let text = input.bytes(start, len.min(MAX_HEADER))?;
+    let text = String::from_utf8_lossy(&text);
+    refuse_records(&text)?;
+    if len > MAX_HEADER {
+        return Err(bad(format_args!("it has {len} bytes, but the limit is {MAX_HEADER}")));
+    }
+    let (shape, big_endian) = interpret(&parse(&text)?)?;
+    // NumPy ignores what follows the data, which may be further arrays.
+    if shape.byte_size() > input.len() - offset {
+        let what = format!("its {}", shape.with_default_layout());
+        return Err(Cause::truncated(&what, offset + shape.byte_size(), input.len()));
+    }
+    let tensors = vec![Stored { name: name.to_owned(), shape, offset, big_endian }];
+    Ok(Header { tensors, metadata: None })
+}
+
+/// Knows a record array by its list of fields, which may nest too deeply to parse.
+fn refuse_records(text: &str) -> Result<(), Cause> {
+    let after_key = text.split_once("descr").map_or("", |(_, rest)| rest);
+    if after_key.trim_start_matches(['\'', '"', ':', ' ']).starts_with('[') {
+        return Err(Cause::content(
+            "this is a NumPy record (structured) array, which is not supported; \
+             save each field as an array of its own",
+        ));
+    }
+    Ok(())
+}
+
+fn parse(text: &str) -> Result<Vec<(Value, Value)>, Cause> {
+    // The parser recurses and backtracks at each bracket. A plain array's header has two or three.
+    if text.matches(['{', '(', '[']).count() > 4 {
+        return Err(bad("it nests more deeply than that of an array"));
+    }
+    // Python 2 wrote dimensions as `3L`.
+    let previous = std::iter::once(' ').chain(text.chars());
+    let kept = text.chars().zip(previous).filter(|(c, before)| *c != 'L' || !before.is_numeric());
+    let text: String = kept.map(|(c, _)| if c.is_ascii_whitespace() { ' ' } else { c }).collect();
+    match text.trim().parse() {
+        Ok(Value::Dict(pairs)) => Ok(pairs),
+        _ => Err(bad(format_args!("{:?} is not a Python dictionary", text.trim()))),
+    }
+}
+
+/// The shape with the file's layout, and whether the elements are big-endian.
+fn interpret(pairs: &[(Value, Value)]) -> Result<(ArrayShape, bool), Cause> {
+    let field = |name: &str| {
+        let pair = pairs.iter().rfind(|(key, _)| key.as_string().is_some_and(|key| key == name));
+        pair.map(|(_, value)| value).ok_or_else(|| bad(format_args!("it lacks '{name}'")))
+    };
+    let descr = field("descr")?.as_string().ok_or_else(|| bad("'descr' is not a type string"))?;
+    let element = element_type(descr)?;
+    let dim = |value: &Value| u64::try_from(value.as_integer()?).ok();
+    let dims: Vec<_> = (field("shape")?.as_tuple())
+        .and_then(|dims| dims.iter().map(dim).collect())
+        .ok_or_else(|| bad("'shape' is not a tuple of sizes"))?;
+    let layout = match field("fortran_order")?.as_boolean() {
+        Some(true) => Layout::column_major(dims.len()),
+        Some(false) => Layout::row_major(dims.len()),
+        None => return Err(bad("'fortran_order' is neither True nor False")),
+    };
+    let shape = ArrayShape::new(element, dims).and_then(|shape| shape.with_layout(layout));
+    Ok((shape.map_err(bad)?, descr.starts_with('>')))
+}
+
+fn element_type(descr: &str) -> Result<ElementType, Cause> {
+    let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
+    if let Some((_, element)) = TYPES.into_iter().find(|(own, _)| *own == code) {
+        return Ok(element);
+    }
+    let (what, advice) = match code.chars().next() {
+        Some('O') => ("an object array, which is a pickle", "convert it with `astype`"),
+        Some('S' | 'U') => ("an array of strings", "encode them as numbers"),
+        Some('M' | 'm') => ("an array of dates or durations", "save it as int64"),
+        Some('V') => ("untyped data, as NumPy saves bfloat16 and float8", "use safetensors"),
+        _ => ("an array of an unknown type", "convert it with `astype`"),
+    };
+    Err(Cause::content(format_args!(
+        "this is {what} (NumPy type {descr:?}), and is not supported; {advice}"
+    )))
+}
+
+/// Lays out a file of version 1.0 in C order, which has room for any rank.
+pub(crate) fn outline(tensors: &[(&str, &ArrayShape)]) -> Result<Outline, Cause> {
+    let [(name, shape)] = tensors else {
+        return Err(Cause::content(format_args!(
+            "a .npy file holds one array, but there are {} tensors; save them as .safetensors",
+            tensors.len()
+        )));
+    };
+    let element = shape.element_type();
+    let Some((code, _)) = TYPES.into_iter().find(|(_, own)| *own == element) else {
+        return Err(Cause::content(format_args!(
+            "tensor {name:?}: .npy has no type for {element}; save it as .safetensors"
+        )));
+    };
+    let order = if element.bytes() == 1 { '|' } else { '<' };
+    let dims = shape.dims().iter().map(u64::to_string).collect::<Vec<_>>().join(", ");
+    let comma = if shape.rank() == 1 { "," } else { "" };
+    let text =
+        format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({dims}{comma}), }}");
+    // The data starts at a multiple of 64, after spaces and a line break.
+    let len = (10 + text.len() + 1).next_multiple_of(64) - 10;
+    let text = format!("{text:width$}\n", width = len - 1);
+    let header = [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), text.as_bytes()].concat();
+    Ok(Outline { header, tensors: vec![(0, shape.with_default_layout())] })
+}

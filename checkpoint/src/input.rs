@@ -1,0 +1,171 @@
+//! The files of one checkpoint: few open at a time, and each the version whose header was read.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use tensorferry_core::Result;
+
+use crate::error::Cause;
+
+/// A model may have more shards than a process may open. They are read about in order.
+const MOST_OPEN: usize = 16;
+
+/// What tells one version of a file from another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Version {
+    len: u64,
+    modified: Option<SystemTime>,
+    #[cfg(unix)]
+    inode: (u64, u64),
+}
+
+impl Version {
+    fn of(file: &File) -> io::Result<Self> {
+        #[cfg(unix)]
+        use std::os::unix::fs::MetadataExt;
+        let metadata = file.metadata()?;
+        Ok(Self {
+            len: metadata.len(),
+            modified: metadata.modified().ok(),
+            #[cfg(unix)]
+            inode: (metadata.dev(), metadata.ino()),
+        })
+    }
+}
+
+/// A file that can be read at any offset, from several threads.
+pub(crate) trait ReadAt {
+    /// Reads some bytes, and returns 0 only at the end of the file.
+    fn read_some(&self, offset: u64, out: &mut [u8]) -> io::Result<usize>;
+
+    /// Fills `out`. One system call moves at most about 2 GiB, and less on some file systems.
+    fn read_all(&self, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
+        while !out.is_empty() {
+            match self.read_some(offset, out) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(len) => (offset, out) = (offset + len as u64, &mut out[len..]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ReadAt for File {
+    fn read_some(&self, offset: u64, out: &mut [u8]) -> io::Result<usize> {
+        #[cfg(unix)]
+        return std::os::unix::fs::FileExt::read_at(self, out, offset);
+        #[cfg(windows)]
+        return std::os::windows::fs::FileExt::seek_read(self, out, offset);
+    }
+}
+
+/// An open file.
+pub(crate) struct Input {
+    pub(crate) file: File,
+    version: Version,
+}
+
+impl Input {
+    pub(crate) fn open(path: &Path) -> Result<Self, Cause> {
+        // Opening a pipe would wait for a writer, and its bytes have no offsets.
+        if !fs::metadata(path)?.is_file() {
+            return Err(Cause::content("this is not a regular file"));
+        }
+        let file = File::open(path)?;
+        Ok(Self { version: Version::of(&file)?, file })
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.version.len
+    }
+
+    /// The `len` bytes at `offset`, or as many of them as the file has.
+    pub(crate) fn bytes(&self, offset: u64, len: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; len.min(self.len().saturating_sub(offset)) as usize];
+        self.file.read_all(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+struct Known {
+    /// As the caller spelt it, for messages.
+    path: PathBuf,
+    /// For opening it again, whatever the working folder is by then.
+    absolute: PathBuf,
+    version: Version,
+}
+
+/// Files by number.
+#[derive(Default)]
+pub(crate) struct Inputs {
+    known: Vec<Known>,
+    /// Guards the open files, the one used last at the back. Nothing is read or opened under it.
+    open: Mutex<VecDeque<(usize, Arc<Input>)>>,
+}
+
+impl Inputs {
+    /// Takes over an open file, and returns its number.
+    pub(crate) fn add(&mut self, path: &Path, input: Input) -> io::Result<usize> {
+        let (number, absolute) = (self.known.len(), std::path::absolute(path)?);
+        self.known.push(Known { path: path.to_owned(), absolute, version: input.version });
+        self.keep_open(number, Arc::new(input));
+        Ok(number)
+    }
+
+    pub(crate) fn path(&self, number: usize) -> &Path {
+        &self.known[number].path
+    }
+
+    /// Runs `read` on a file, and fails unless that was the version first opened all the while.
+    pub(crate) fn read(
+        &self,
+        number: usize,
+        read: impl FnOnce(&File) -> io::Result<()>,
+    ) -> Result<()> {
+        let known = &self.known[number];
+        let checked = || {
+            let input = self.get(number)?;
+            let outcome = read(&input.file);
+            match Version::of(&input.file)? {
+                now if now == known.version => Ok(outcome?),
+                now => Err(Cause::content(format_args!(
+                    "the file was changed or replaced during the load (it had {} bytes, and now \
+                     has {}); load it again once nothing writes to it",
+                    known.version.len, now.len
+                ))),
+            }
+        };
+        checked().map_err(|cause| cause.at(&known.path))
+    }
+
+    fn get(&self, number: usize) -> Result<Arc<Input>, Cause> {
+        let mut open = self.lock();
+        let place = open.iter().rposition(|(other, _)| *other == number);
+        if let Some((_, input)) = place.and_then(|place| open.remove(place)) {
+            open.push_back((number, input.clone()));
+            return Ok(input);
+        }
+        drop(open);
+        let input = Arc::new(Input::open(&self.known[number].absolute)?);
+        self.keep_open(number, input.clone());
+        Ok(input)
+    }
+
+    fn keep_open(&self, number: usize, input: Arc<Input>) {
+        let mut open = self.lock();
+        open.push_back((number, input));
+        let closed = if open.len() > MOST_OPEN { open.pop_front() } else { None };
+        drop(open);
+        drop(closed);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<(usize, Arc<Input>)>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

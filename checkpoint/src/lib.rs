@@ -1,0 +1,44 @@
+//! Streams safetensors files, sharded models and `.npy` files to and from devices.
+//!
+//! ```
+//! use tensorferry_checkpoint::{Checkpoint, load, save};
+//! # let device = tensorferry_core::Device::new(tensorferry_cpu::CpuBackend::new(0)?)?;
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.safetensors");
+//!
+//! let bias = device.upload(vec![1.0f32, 2.0, 3.0])?;
+//! save(&path, &Checkpoint::new([("bias", bias)])?)?;
+//!
+//! let weights = load(&path, &device)?;
+//! assert_eq!(weights.get("bias")?.to_vec::<f32>()?, [1.0, 2.0, 3.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`Reader`] lists a checkpoint's tensors without loading them. [`LoadOptions`] chooses, for each
+//! tensor, whether to load it, on which device, in which layout, and which slice of it.
+
+#[cfg(target_endian = "big")]
+compile_error!("tensorferry-checkpoint needs a little-endian host");
+
+// Each module uses only those above it.
+mod error;
+
+mod progress;
+
+mod runs;
+
+mod input;
+
+mod format;
+
+mod checkpoint;
+
+mod load;
+
+mod save;
+
+pub use checkpoint::Checkpoint;
+pub use error::FileError;
+pub use load::{LoadOptions, Placement, Reader, TensorInfo, load, load_with};
+pub use progress::Progress;
+pub use save::{SaveOptions, save, save_raw, save_with};

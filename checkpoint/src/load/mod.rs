@@ -1,0 +1,31 @@
+//! From files to devices.
+
+mod extract;
+mod options;
+mod reader;
+mod source;
+
+use std::path::Path;
+
+pub use options::{LoadOptions, Placement};
+pub use reader::{Reader, TensorInfo};
+use tensorferry_core::{Device, Result};
+
+use crate::Checkpoint;
+
+/// Loads a safetensors file, a `.npy` file, or a sharded model (its index or its folder).
+///
+/// It returns once the headers are checked and the device memory is allocated. The data then streams
+/// in, and each tensor can be used at once. [`Checkpoint::ready`] tells when all are there.
+pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Checkpoint> {
+    Reader::open(path)?.load(device)
+}
+
+/// [`load`] with choices for each tensor, or a progress callback.
+pub fn load_with(
+    path: impl AsRef<Path>,
+    device: &Device,
+    options: &LoadOptions<'_>,
+) -> Result<Checkpoint> {
+    Reader::open(path)?.load_with(device, options)
+}

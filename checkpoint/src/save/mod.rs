@@ -1,0 +1,133 @@
+//! From devices to files.
+
+mod blocks;
+mod output;
+mod stream;
+
+use std::fmt;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use tensorferry_core::{ArrayShape, Buffer, Error, Result};
+
+use self::output::Output;
+use crate::Checkpoint;
+use crate::error::Cause;
+use crate::format::{self, Outline};
+use crate::progress::{Callback, Progress};
+
+/// Options for one save.
+#[derive(Clone)]
+#[must_use]
+pub struct SaveOptions {
+    progress: Option<Callback>,
+    sync: bool,
+}
+
+impl SaveOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self { progress: None, sync: true }
+    }
+
+    /// Calls `callback` as the data is written: first with nothing done, and last with all of it.
+    /// The calls come one at a time.
+    pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.progress = Some(Arc::new(callback));
+        self
+    }
+
+    /// Whether the data must reach the disk before the file takes its name, as it must by default.
+    /// Without that a save is quicker, but a power failure can leave the file incomplete.
+    pub fn sync(mut self, sync: bool) -> Self {
+        self.sync = sync;
+        self
+    }
+}
+
+impl Default for SaveOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for SaveOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SaveOptions").field("sync", &self.sync).finish_non_exhaustive()
+    }
+}
+
+/// Saves tensors from any devices as `.safetensors`, or one as `.npy`, as the extension says.
+///
+/// The data streams to a temporary file, which then takes the name: a file that was there stays whole
+/// if anything fails. It keeps its permissions, and a symbolic link to it is followed.
+pub fn save(path: impl AsRef<Path>, checkpoint: &Checkpoint) -> Result<()> {
+    save_with(path, checkpoint, &SaveOptions::new())
+}
+
+/// [`save`] with a progress callback, or without waiting for the disk.
+pub fn save_with(
+    path: impl AsRef<Path>,
+    checkpoint: &Checkpoint,
+    options: &SaveOptions,
+) -> Result<()> {
+    let path = path.as_ref();
+    let buffers: Vec<_> = checkpoint.iter().map(|(_, buffer)| buffer).collect();
+    outline(path, checkpoint)
+        .and_then(|outline| write(path, outline, &buffers, options))
+        .map_err(|cause| cause.at(path))
+}
+
+/// Saves an array's device bytes as they lie, in its layout and with its padding, and no header.
+/// The file is replaced as by [`save`].
+pub fn save_raw(path: impl AsRef<Path>, array: &Buffer, options: &SaveOptions) -> Result<()> {
+    let path = path.as_ref();
+    let shape = match array.device_shape().as_array() {
+        Some(shape) if shape.element_type().bits() > 0 => Ok(shape.clone()),
+        _ => Err(Cause::content("only a single array of numbers has raw bytes to save")),
+    };
+    shape
+        .map(|shape| Outline { header: Vec::new(), tensors: vec![(0, shape)] })
+        .and_then(|outline| write(path, outline, &[array], options))
+        .map_err(|cause| cause.at(path))
+}
+
+fn outline(path: &Path, checkpoint: &Checkpoint) -> Result<Outline, Cause> {
+    let mut tensors = Vec::with_capacity(checkpoint.len());
+    for (name, buffer) in checkpoint.iter() {
+        if buffer.is_deleted() {
+            return Err(Error::invalid(format_args!("tensor {name:?} has been deleted")).into());
+        }
+        tensors.push((name, array_shape(buffer)));
+    }
+    if format::has_extension(path, "safetensors") {
+        format::safetensors::outline(&tensors, &checkpoint.metadata)
+    } else if format::has_extension(path, "npy") {
+        format::npy::outline(&tensors)
+    } else {
+        Err(Cause::content("the extension chooses the format, and must be .safetensors or .npy"))
+    }
+}
+
+fn write(
+    path: &Path,
+    outline: Outline,
+    buffers: &[&Buffer],
+    options: &SaveOptions,
+) -> Result<(), Cause> {
+    let output = Output::create(path)?;
+    output.file().write_all(&outline.header)?;
+    let tensors: Vec<_> =
+        outline.tensors.into_iter().map(|(at, shape)| (buffers[at], shape)).collect();
+    stream::write(output.file(), outline.header.len() as u64, &tensors, options.progress.clone())?;
+    output.finish(options.sync)
+}
+
+fn array_shape(buffer: &Buffer) -> &ArrayShape {
+    buffer.shape().as_array().expect("only arrays are saved")
+}
+
+fn device_shape(buffer: &Buffer) -> &ArrayShape {
+    buffer.device_shape().as_array().expect("only arrays are saved")
+}
