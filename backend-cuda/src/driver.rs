@@ -79,6 +79,7 @@ functions! {
         fn cuLaunchHostFunc(CUstream, unsafe extern "system" fn(*mut c_void), *mut c_void);
         fn cuStreamCreate(*mut CUstream, c_uint);
         fn cuStreamDestroy_v2(CUstream);
+        fn cuStreamSynchronize(CUstream);
         fn cuStreamWaitEvent(CUstream, CUevent, c_uint);
         fn cuEventCreate(*mut CUevent, c_uint);
         fn cuEventDestroy_v2(CUevent);

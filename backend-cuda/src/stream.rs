@@ -77,7 +77,12 @@ impl Stream {
         let copying = mem::take(&mut self.local_bytes) / LOCAL_BYTES_PER_MICROSECOND;
         let poll_for = LONGEST_POLL.min(POLL + Duration::from_micros(copying));
         // SAFETY: the stream is alive, and of this context.
-        unsafe { Event::record(&self.context, self.raw, poll_for) }
+        unsafe { Event::record(&self.context, self.raw, poll_for) }.or_else(|error| {
+            // The work has started, and with no event the caller could never learn of its end.
+            // SAFETY: the stream is alive.
+            let drain = || unsafe { call!(self.context.driver, cuStreamSynchronize(self.raw)) };
+            self.context.observe(drain).and(Err(error))
+        })
     }
 
     /// # Safety

@@ -272,8 +272,16 @@ pub(crate) fn a_failed_call_leaves_the_device_usable() -> Outcome {
     let expected = "cuMemcpyAsync on cuda:0 failed: invalid argument (CUDA_ERROR_INVALID_VALUE)";
     assert_eq!(rig.upload(&[1]).unwrap_err().to_string(), expected);
     stand_in::fail("cuMemcpyAsync", 0);
+    Ok(rig.round_trip(1)?)
+}
+
+pub(crate) fn a_failed_record_leaves_no_work_running() -> Outcome {
+    let mut rig = Rig::new(0)?;
+    let (source, host) = (rig.upload(&pattern(64))?, rig.pinned(&[0; 64])?);
+    rig.copy(&[op(&source, &host, 0, 64)])?;
     stand_in::fail("cuEventRecord", 1);
     assert!(matches!(rig.finish(), Err(Error::Driver { .. })));
+    assert_eq!(rig.read(&host, 64), pattern(64));
     stand_in::fail("cuEventRecord", 0);
     Ok(rig.round_trip(1)?)
 }

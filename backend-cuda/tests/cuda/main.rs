@@ -73,6 +73,7 @@ fn all_cases() -> Vec<Case> {
             backend::a_sticky_error_fails_all_waiters,
             backend::an_unknown_failure_of_a_wait_loses_the_device,
             backend::a_failed_call_leaves_the_device_usable,
+            backend::a_failed_record_leaves_no_work_running,
             backend::nothing_panics_when_every_call_fails,
             backend::peers_copy_on_either_stream,
             backend::unlinked_gpus_are_not_peers,
