@@ -1,0 +1,88 @@
+//! The `tensorferry` program: reads the arguments, runs one command and sets the exit status.
+
+mod backends;
+mod bench;
+mod conformance;
+mod devices;
+mod logging;
+mod output_file;
+mod shape;
+mod terminal;
+mod timeline;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::terminal::Report;
+use crate::timeline::Timeline;
+
+/// Moves arrays between files, the host and devices.
+#[derive(Parser)]
+#[command(name = "tensorferry", version, after_help = EPILOGUE)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object in place of text
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    /// Write a timeline of the streams, which Perfetto opens
+    #[arg(long, global = true, value_name = "FILE", display_order = 101)]
+    trace: Option<PathBuf>,
+}
+
+const EPILOGUE: &str = "Exit status: 0 on success, 1 on failure, 2 on wrong usage.\n\
+    RUST_LOG=debug logs every transfer to standard error.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices, and say why a backend has none
+    Devices,
+    /// Print a shape's canonical text, its size and an element's offset
+    Shape(shape::Arguments),
+    /// Run the conformance suite
+    Conformance(conformance::Arguments),
+    /// Time transfers beside the limit of the memory or the link
+    Bench(bench::Arguments),
+}
+
+impl Command {
+    fn run(&self) -> Result<Report> {
+        match self {
+            Self::Devices => Ok(devices::run()),
+            Self::Shape(arguments) => shape::run(arguments),
+            Self::Conformance(arguments) => conformance::run(arguments),
+            Self::Bench(arguments) => bench::run(arguments),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => return terminal::usage(&error),
+    };
+    let errors = match arguments.trace.as_deref().map(Timeline::create).transpose() {
+        Ok(timeline) => run(&arguments, timeline),
+        Err(error) => vec![error],
+    };
+    errors.iter().for_each(terminal::error);
+    if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Runs the command, and returns all that went wrong. A failed command still gets its timeline.
+fn run(arguments: &Arguments, timeline: Option<Timeline>) -> Vec<anyhow::Error> {
+    logging::start(timeline.as_ref().map(Timeline::recorder));
+    let mut errors = Vec::new();
+    match arguments.command.run() {
+        Ok(report) => {
+            errors.extend(report.print(arguments.json).err());
+            errors.extend(report.failures);
+        }
+        Err(error) => errors.push(error),
+    }
+    errors.extend(timeline.and_then(|timeline| timeline.finish().err()));
+    errors
+}

@@ -1,0 +1,58 @@
+//! A file that appears whole, or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::TempPath;
+
+/// Opened before the work, so that a bad path is found early, and written after it.
+pub(crate) struct OutputFile {
+    path: PathBuf,
+    file: File,
+    /// The temporary file, and the name that it takes at the end. A pipe or a device has neither.
+    rename: Option<(TempPath, PathBuf)>,
+}
+
+impl OutputFile {
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        Self::open(path).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        let old = fs::metadata(path).ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            let file = File::options().write(true).open(path)?;
+            return Ok(Self { path: path.into(), file, rename: None });
+        }
+        // A symbolic link stays, and its target is replaced.
+        let target = if old.is_some() { path.canonicalize() } else { std::path::absolute(path) }?;
+        let folder = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
+        let (file, temporary) = tempfile::Builder::new()
+            .prefix(".tensorferry-")
+            .make_in(folder, |path| File::create_new(path))?
+            .into_parts();
+        if let Some(old) = old {
+            file.set_permissions(old.permissions())?;
+        }
+        Ok(Self { path: path.into(), file, rename: Some((temporary, target)) })
+    }
+
+    /// Has `contents` write the file, and then puts it in place.
+    pub(crate) fn write(self, contents: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        let Self { path, file, rename } = self;
+        let write = || -> Result<()> {
+            let mut writer = BufWriter::new(file);
+            contents(&mut writer)?;
+            let file = writer.into_inner().map_err(io::IntoInnerError::into_error)?;
+            if let Some((temporary, target)) = rename {
+                file.sync_all()?;
+                drop(file);
+                temporary.persist(target).map_err(|failure| failure.error)?;
+            }
+            Ok(())
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
