@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tensorferry_core::{Error, Result};
 
 use crate::context::Context;
+use crate::process::Pass;
 use crate::{WgpuBackend, adapter};
 
 /// Options for opening a [`WgpuBackend`].
@@ -35,6 +36,7 @@ impl WgpuBuilder {
 
     /// Opens the device.
     pub fn open(self) -> Result<WgpuBackend> {
+        let _pass = Pass::new()?;
         let context = match self.source {
             Source::Ordinal(ordinal) => request(ordinal)?,
             Source::Adopted(device, queue) => Context::new("wgpu:adopted".into(), device, queue)?,

@@ -11,6 +11,7 @@ use tensorferry_core::{Error, Result};
 use crate::builder::{Source, WgpuBuilder};
 use crate::context::Context;
 use crate::memory::{Chunk, USAGE, WORD, WgpuMemory, WgpuStaging};
+use crate::process::{self, Guarded, Pass};
 use crate::raw::Location;
 use crate::stream::{WgpuEvent, WgpuStream};
 use crate::{adapter, portable, raw};
@@ -18,10 +19,10 @@ use crate::{adapter, portable, raw};
 /// One wgpu device.
 #[derive(Debug)]
 pub struct WgpuBackend {
-    pub(crate) context: Context,
+    pub(crate) context: Guarded<Context>,
     info: DeviceInfo,
     /// Present unless copies are recorded as Vulkan commands.
-    pub(crate) portable: Option<portable::Copier>,
+    pub(crate) portable: Option<Guarded<portable::Copier>>,
 }
 
 impl WgpuBackend {
@@ -39,7 +40,8 @@ impl WgpuBackend {
         let adapter = context.device.adapter_info();
         let raw = raw::supports(&adapter) && !portable;
         let info = adapter::describe(context.id.clone(), &adapter, &context.device.limits(), raw);
-        Self { context, info, portable: (!raw).then(portable::Copier::default) }
+        process::watch(&context.core);
+        Self { context: Guarded::new(context), info, portable: (!raw).then(Guarded::default) }
     }
 
     fn location(&self, space: MemorySpace) -> Location {
@@ -67,6 +69,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn allocate(&self, bytes: u64, space: MemorySpace) -> Result<WgpuMemory> {
+        let _pass = Pass::new()?;
         let size = bytes.next_multiple_of(WORD);
         match self.portable {
             Some(_) => Ok(WgpuMemory::new(self.context.buffer(size, USAGE)?, None)),
@@ -75,6 +78,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn allocate_staging(&self, bytes: usize, direction: Direction) -> Result<WgpuStaging> {
+        let _pass = Pass::new()?;
         Ok(WgpuStaging(match self.portable {
             Some(_) => Chunk::Portable(portable::Chunk::new(&self.context, bytes, direction)?),
             None => Chunk::Raw(raw::allocate(&self.context, bytes as u64, Location::Host)?),
@@ -82,6 +86,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     unsafe fn map_staging(&self, staging: &mut WgpuStaging, len: usize) -> Result<NonNull<u8>> {
+        let _pass = Pass::new()?;
         self.context.check_alive()?;
         match &mut staging.0 {
             Chunk::Portable(chunk) => chunk.map(&self.context, len),
@@ -92,6 +97,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     unsafe fn unmap_staging(&self, staging: &mut WgpuStaging) -> Result<()> {
+        let _pass = Pass::new()?;
         match &mut staging.0 {
             Chunk::Portable(chunk) => chunk.unmap(&self.context),
             Chunk::Raw(_) => Ok(()),
@@ -107,6 +113,7 @@ unsafe impl Backend for WgpuBackend {
         _: &mut WgpuStream,
         batch: &[CopyOp<'_, WgpuMemory, WgpuStaging>],
     ) -> Result<()> {
+        let _pass = Pass::new()?;
         match &self.portable {
             Some(copier) => copier.copy(&self.context, batch),
             // SAFETY: the caller guarantees bounds, and that no destination overlaps anything.
@@ -115,6 +122,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn record(&self, _: &mut WgpuStream) -> Result<WgpuEvent> {
+        let _pass = Pass::new()?;
         WgpuEvent::record(&self.context)
     }
 
@@ -124,10 +132,12 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn poll(&self, event: &WgpuEvent) -> Result<bool> {
+        let _pass = Pass::new()?;
         self.context.wait(event.0, Some(Duration::ZERO))
     }
 
     fn synchronize(&self, event: &WgpuEvent) -> Result<()> {
+        let _pass = Pass::new()?;
         while !self.context.wait(event.0, None)? {}
         Ok(())
     }
@@ -143,6 +153,7 @@ unsafe impl Backend for WgpuBackend {
         range: Range<u64>,
         word: u32,
     ) -> Result<bool> {
+        let _pass = Pass::new()?;
         if word != 0 {
             return Ok(false);
         }

@@ -11,6 +11,7 @@ mod error;
 pub mod interop;
 mod memory;
 mod portable;
+mod process;
 mod raw;
 mod stream;
 

@@ -1,12 +1,13 @@
 //! Allocations and staging chunks, on either way of moving bytes.
 
 use std::any::Any;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use tensorferry_core::backend::{CopyOp, Place};
 use wgpu::BufferUsages;
 
+use crate::process::Guarded;
 use crate::{portable, raw};
 
 /// wgpu copies, maps and binds whole words only.
@@ -25,17 +26,36 @@ pub(crate) const USAGE: BufferUsages = BufferUsages::STORAGE
 
 /// One wgpu buffer.
 #[derive(Debug)]
-pub struct WgpuMemory {
+pub struct WgpuMemory(Guarded<Allocation>);
+
+#[derive(Debug)]
+pub struct Allocation {
     pub(crate) buffer: wgpu::Buffer,
     /// The Vulkan buffer behind it, unless the backend is portable.
     pub(crate) block: Option<Arc<raw::Block>>,
     /// Whatever the user gave with an adopted buffer, to be dropped with it.
-    pub(crate) _owner: Option<Box<dyn Any + Send + Sync>>,
+    _owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl WgpuMemory {
     pub(crate) fn new(buffer: wgpu::Buffer, block: Option<Arc<raw::Block>>) -> Self {
-        Self { buffer, block, _owner: None }
+        Self(Guarded::new(Allocation { buffer, block, _owner: None }))
+    }
+
+    pub(crate) fn adopted(
+        buffer: wgpu::Buffer,
+        block: Option<Arc<raw::Block>>,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self(Guarded::new(Allocation { buffer, block, _owner: Some(Box::new(owner)) }))
+    }
+}
+
+impl Deref for WgpuMemory {
+    type Target = Allocation;
+
+    fn deref(&self) -> &Allocation {
+        &self.0
     }
 }
 

@@ -13,6 +13,7 @@ use wgpu::{BufferUsages, MapMode};
 
 use crate::context::Context;
 use crate::memory::{WORD, WgpuMemory};
+use crate::process::Guarded;
 
 #[derive(Debug)]
 pub(crate) struct Chunk {
@@ -23,7 +24,7 @@ pub(crate) struct Chunk {
     device_side: WgpuMemory,
     /// For downloads, the mappable buffer. Commands cannot read one, which they must to write part
     /// of a word, so copies land in `device_side` and are passed on.
-    readback: Option<wgpu::Buffer>,
+    readback: Option<Guarded<wgpu::Buffer>>,
 }
 
 impl Chunk {
@@ -33,7 +34,7 @@ impl Chunk {
             Direction::Upload => (buffer(BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?, None),
             Direction::Download => (
                 buffer(BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?,
-                Some(buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST)?),
+                Some(Guarded::new(buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST)?)),
             ),
         };
         let device_side = WgpuMemory::new(buffer, None);

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use tensorferry_core::backend::{Backend, Direction};
-use tensorferry_core::{Error, MemorySpace, Result};
+use tensorferry_core::{Device, Error, MemorySpace, Result};
 use tensorferry_wgpu::WgpuBackend;
 use tensorferry_wgpu::interop::wgpu31::{self, wgpu};
 
@@ -18,6 +18,7 @@ pub(crate) const TESTS: &[Test] = tests![
     a_leaf_above_the_users_limit_is_refused,
     a_missing_ordinal_is_unavailable,
     buffers_outlive_every_device_handle,
+    a_process_exits_cleanly_during_transfers,
 ];
 
 #[track_caller]
@@ -103,4 +104,26 @@ fn buffers_outlive_every_device_handle(rig: &Rig) -> Result<()> {
     let found = std::thread::spawn(move || buffer.to_vec::<u8>()).join().unwrap()?;
     assert!(found == data);
     Ok(())
+}
+
+/// Makes the test program the child below. Its value says whether to be portable.
+pub(crate) const EXIT_EARLY: &str = "TENSORFERRY_WGPU_TEST_EXIT_EARLY";
+
+fn a_process_exits_cleanly_during_transfers(rig: &Rig) -> Result<()> {
+    let mut child = std::process::Command::new(std::env::current_exe().map_err(Error::other)?);
+    let output = child.env(EXIT_EARLY, rig.portable.to_string()).output().map_err(Error::other)?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !said.contains("panicked"), "{}: {said}", output.status);
+    Ok(())
+}
+
+/// Leaves one device busy and another being dropped by its own threads.
+pub(crate) fn leave_transfers_running(portable: bool) -> Result<()> {
+    let open = || Device::new(WgpuBackend::builder(0).portable(portable).open()?);
+    let (busy, ending) = (open()?, open()?);
+    let large = busy.upload(vec![1u8; 16 << 20])?;
+    for _ in 0..8 {
+        drop(large.duplicate()?.download()?);
+    }
+    ending.upload(vec![2u8; 1000])?.duplicate()?.ready().wait()
 }

@@ -19,6 +19,10 @@ use tensorferry_wgpu::WgpuBackend;
 type Test = (&'static str, fn(&Rig) -> Result<()>);
 
 fn main() -> ExitCode {
+    if let Some(way) = std::env::var_os(failures::EXIT_EARLY) {
+        failures::leave_transfers_running(way == "true").unwrap();
+        return ExitCode::SUCCESS;
+    }
     rig::collect_errors();
     let mut suite = Suite::new();
     let mut trials = vec![trial("example::kernel".into(), kernel_example::main)];

@@ -109,7 +109,7 @@ pub unsafe fn adopt_buffer(
         // SAFETY: the memory below holds the buffer, and the caller does not destroy it.
         block = Some(Arc::new(unsafe { raw::Block::borrow(buffer) }?));
     }
-    let memory = WgpuMemory { buffer: buffer.clone(), block, _owner: Some(Box::new(owner)) };
+    let memory = WgpuMemory::adopted(buffer.clone(), block, owner);
     // SAFETY: the buffer is this device's and holds the bytes; the caller guarantees the rest.
     unsafe { native::adopt_memory::<WgpuBackend>(device, memory, offset, shape, ready) }
 }
