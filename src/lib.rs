@@ -35,6 +35,8 @@ mod registry;
 pub use registry::{Inventory, Unavailable, devices, open, open_default, open_with, register};
 pub use tensorferry_core::*;
 
+#[cfg(feature = "checkpoint")]
+pub use tensorferry_checkpoint as checkpoint;
 #[cfg(feature = "cpu")]
 pub use tensorferry_cpu as cpu;
 #[cfg(feature = "cuda")]

@@ -3,6 +3,7 @@
 mod backends;
 mod bench;
 mod conformance;
+mod copy;
 mod devices;
 mod logging;
 mod output_file;
@@ -42,6 +43,8 @@ enum Command {
     Devices,
     /// Print a shape's canonical text, its size and an element's offset
     Shape(shape::Arguments),
+    /// Load a checkpoint onto a device, copy it along to others, and save it
+    Copy(copy::Arguments),
     /// Run the conformance suite
     Conformance(conformance::Arguments),
     /// Time transfers beside the limit of the memory or the link
@@ -53,6 +56,7 @@ impl Command {
         match self {
             Self::Devices => Ok(devices::run()),
             Self::Shape(arguments) => shape::run(arguments),
+            Self::Copy(arguments) => copy::run(arguments),
             Self::Conformance(arguments) => conformance::run(arguments),
             Self::Bench(arguments) => bench::run(arguments),
         }

@@ -1,8 +1,10 @@
 //! The `bench` command: chooses the rows, and reports them.
 
 mod dma;
+mod load;
 mod memcpy;
 mod operations;
+mod report;
 mod timing;
 mod workload;
 
@@ -11,12 +13,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use serde_json::{Value, json};
+use indicatif::ProgressBar;
 use tensorferry::{Device, DeviceKind, DeviceOptions};
 
 use self::dma::Way;
+use self::report::{Row, Subject};
 use self::timing::{Contender, Measurement};
-use self::workload::Workload;
+use self::workload::{Spec, Workload};
 use crate::terminal::{self, Report};
 
 /// 256 MiB, which no cache holds.
@@ -36,9 +39,9 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     leaves: Option<u64>,
     /// Time loading this checkpoint onto a newly opened device
-    #[arg(long)]
+    #[arg(long, required_if_eq("operations", "load"))]
     file: Option<PathBuf>,
-    /// Time these operations [default: upload,download,copy, and load with --file]
+    /// Time these operations on each shape [default: upload,download,copy]
     #[arg(long = "operation", value_name = "OPERATION", value_delimiter = ',')]
     operations: Vec<Operation>,
     /// Also time upload-pinned and download-pinned
@@ -133,93 +136,76 @@ impl Trial<'_> {
     }
 }
 
-struct Row {
-    device: String,
-    operation: Operation,
-    shape: String,
-    leaves: usize,
-    measurement: Measurement,
+/// The rows so far. One that fails does not stop the others.
+struct Session<'a> {
+    arguments: &'a Arguments,
+    bar: ProgressBar,
+    rows: Vec<Row>,
+    failures: Vec<anyhow::Error>,
+}
+
+impl Session<'_> {
+    fn add_row(
+        &mut self,
+        (device, operation): (&Device, Operation),
+        subject: &Subject,
+        time: impl FnOnce(&Trial<'_>) -> Result<Measurement>,
+    ) {
+        let title = format!("{} of {} on {device}", operation.name(), subject.label());
+        self.bar.set_message(terminal::escaped(&title));
+        match time(&Trial { device, operation, budget: self.arguments.seconds }) {
+            Ok(measurement) => self.rows.push(Row {
+                device: device.id().into(),
+                operation: operation.name(),
+                subject: subject.clone(),
+                measurement,
+            }),
+            Err(error) => self.failures.push(error.context(title)),
+        }
+        self.bar.inc(1);
+    }
+
+    fn add_shape(&mut self, device: &Device, spec: &Spec, operations: &[Operation]) {
+        let subject = spec.subject();
+        match Workload::new(spec, device) {
+            Ok(workload) => operations.iter().for_each(|&operation| {
+                let time = |trial: &Trial<'_>| operations::run(trial, &workload);
+                self.add_row((device, operation), &subject, time);
+            }),
+            Err(error) => {
+                self.failures.push(error.context(format!("{} on {device}", subject.label())));
+                self.bar.inc(operations.len() as u64);
+            }
+        }
+        device.trim();
+    }
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Report> {
-    let parse = |text| workload::Spec::new(text, arguments.leaves);
+    let parse = |text| Spec::new(text, arguments.leaves);
     let specs = arguments.shapes().into_iter().map(parse).collect::<Result<Vec<_>>>()?;
+    let input = arguments.file.as_deref().map(load::Input::open).transpose()?;
     let open = |name: &String| tensorferry::open_with(name, arguments.device_options());
     let names = crate::devices::named_or_real(&arguments.devices)?;
     let devices = names.iter().map(open).collect::<Result<Vec<_>, _>>()?;
     let operations = arguments.operations();
 
-    let total = devices.len() * specs.len() * operations.len();
+    let total = devices.len() * (specs.len() * operations.len() + input.iter().len());
     let bar = terminal::progress(total as u64, "{pos}/{len}");
-    let (mut rows, mut failures) = (Vec::new(), Vec::new());
+    let mut session = Session { arguments, bar, rows: Vec::new(), failures: Vec::new() };
     for device in &devices {
-        for spec in &specs {
-            let shape = terminal::escaped(&spec.label());
-            let workload = match Workload::new(spec, device) {
-                Ok(workload) => workload,
-                Err(error) => {
-                    failures.push(error.context(format!("{shape} on {device}")));
-                    bar.inc(operations.len() as u64);
-                    continue;
-                }
-            };
-            for &operation in &operations {
-                let title = format!("{} of {shape} on {device}", operation.name());
-                bar.set_message(title.clone());
-                let trial = Trial { device, operation, budget: arguments.seconds };
-                match operations::run(&trial, &workload) {
-                    Ok(measurement) => rows.push(Row {
-                        device: device.id().into(),
-                        operation,
-                        shape: spec.element.to_string(),
-                        leaves: spec.leaves(),
-                        measurement,
-                    }),
-                    Err(error) => failures.push(error.context(title)),
-                }
-                bar.inc(1);
-            }
-            drop(workload);
-            device.trim();
+        for spec in specs.iter().filter(|_| !operations.is_empty()) {
+            session.add_shape(device, spec, &operations);
+        }
+        if let Some(input) = &input {
+            let subject = Subject::File(input.path.clone(), input.shape.clone());
+            let time = |trial: &Trial<'_>| load::run(trial, input, arguments);
+            session.add_row((device, Operation::Load), &subject, time);
         }
     }
+    let Session { rows, mut failures, .. } = session;
     if rows.is_empty() && failures.len() == 1 {
         return Err(failures.remove(0));
     }
-    Ok(Report { failures, ..report(&rows) })
-}
-
-fn report(rows: &[Row]) -> Report {
-    let describe = |row: &Row| {
-        let Measurement { bytes, seconds, samples, limit, limit_seconds } = row.measurement;
-        json!({
-            "device": row.device,
-            "operation": row.operation.name(),
-            "shape": row.shape,
-            "leaves": row.leaves,
-            "bytes": bytes,
-            "seconds": seconds,
-            "samples": samples,
-            "limit": limit,
-            "limit_seconds": limit_seconds,
-        })
-    };
-    let line = |row: &Row| {
-        let Measurement { bytes, seconds, limit, limit_seconds, .. } = row.measurement;
-        vec![
-            row.device.clone(),
-            row.operation.name(),
-            row.shape.clone(),
-            row.leaves.to_string(),
-            terminal::size(bytes),
-            terminal::time(seconds),
-            terminal::speed(bytes, seconds),
-            format!("{limit} {:>11}", terminal::speed(bytes, limit_seconds)),
-            format!("{:.2}", limit_seconds / seconds),
-        ]
-    };
-    let header =
-        ["device", "operation", "shape", "leaves", "size", "time", "speed", "limit", "of limit"];
-    let json = json!({"results": rows.iter().map(describe).collect::<Value>()});
-    Report::new(json, terminal::table(&header, 3, rows.iter().map(line)))
+    Ok(Report { failures, ..report::of(&rows) })
 }

@@ -6,6 +6,7 @@ use tensorferry::{
     ArrayShape, Buffer, Device, ElementType, Literal, LiteralRef, Shape, TransferOptions,
 };
 
+use super::report::Subject;
 use crate::shape::data_bytes;
 
 /// How many elements of a leaf are looked up in the raw device bytes.
@@ -14,7 +15,7 @@ const PROBES: u64 = 1000;
 /// A shape as the user asked for it.
 pub(super) struct Spec {
     /// The argument, which `--leaves` repeats.
-    pub(super) element: Shape,
+    element: Shape,
     repeats: Option<u64>,
     device_shape: Shape,
 }
@@ -38,14 +39,10 @@ impl Spec {
         Ok(Self { element, repeats, device_shape })
     }
 
-    pub(super) fn leaves(&self) -> usize {
-        self.device_shape.leaf_count()
-    }
-
-    pub(super) fn label(&self) -> String {
+    pub(super) fn subject(&self) -> Subject {
         match self.repeats {
-            None => self.element.to_string(),
-            Some(count) => format!("{count} x {}", self.element),
+            None => Subject::Value(self.element.clone()),
+            Some(count) => Subject::Repeated(count, self.element.clone()),
         }
     }
 }

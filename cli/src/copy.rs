@@ -1,0 +1,226 @@
+//! The `copy` command.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+use serde_json::{Value, json};
+use tensorferry::checkpoint::{self, Checkpoint, LoadOptions, Progress, Reader, SaveOptions};
+use tensorferry::{Device, Layout, Route, TransferOptions};
+
+use crate::shape::data_bytes;
+use crate::terminal::{self, Report};
+
+/// Stands for the input or the output where a hop names its ends. No device has this id.
+const FILE: &str = "file";
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// A .safetensors or .npy file, or a sharded model's index or folder
+    #[arg(value_name = "IN")]
+    input: PathBuf,
+    /// A .safetensors or .npy file; with --raw, any name
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    /// Pass through these devices in order [default: all that are found, but the simulated ones]
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
+    via: Vec<String>,
+    /// On every device: column-major, or a layout such as '{0,1:T(8,128)}' for arrays of its rank
+    #[arg(long = "layout", value_name = "LAYOUT")]
+    layouts: Vec<String>,
+    /// Force this route between devices [default: the best]
+    #[arg(long)]
+    route: Option<ForcedRoute>,
+    /// Write the last device's bytes of a single array as they lie, with no header
+    #[arg(long)]
+    raw: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ForcedRoute {
+    Host,
+    Peer,
+}
+
+impl Arguments {
+    fn transfer_options(&self, reader: &Reader) -> Result<TransferOptions> {
+        let mut options = match self.route {
+            None => TransferOptions::new(),
+            Some(ForcedRoute::Host) => TransferOptions::new().route(Route::Host),
+            Some(ForcedRoute::Peer) => TransferOptions::new().route(Route::Peer),
+        };
+        for text in &self.layouts {
+            if text == "column-major" {
+                options = options.column_major();
+                continue;
+            }
+            let layout: Layout = text.parse().with_context(|| {
+                format!("--layout {text} is neither column-major nor a layout such as {{0,1}}")
+            })?;
+            let rank = layout.rank();
+            if reader.tensors().iter().all(|tensor| tensor.shape().rank() != rank) {
+                terminal::note(&format!("warning: no array has rank {rank}, so {text} is unused"));
+            }
+            options = options.layout(layout);
+        }
+        Ok(options)
+    }
+
+    /// Refuses now what the save would refuse after all the copying.
+    fn check_output(&self, reader: &Reader) -> Result<()> {
+        let (input, output) = (self.input.display(), self.output.display());
+        let is = |name| self.output.extension().is_some_and(|own| own.eq_ignore_ascii_case(name));
+        ensure!(
+            self.raw || is("safetensors") || is("npy"),
+            "{output}: the extension chooses the format, and must be .safetensors or .npy"
+        );
+        let count = reader.tensors().len();
+        let single = if self.raw { Some("--raw") } else { is("npy").then_some("a .npy file") };
+        if let Some(single) = single {
+            ensure!(count == 1, "{single} takes a single array, but {input} has {count}");
+        }
+        Ok(())
+    }
+}
+
+/// One move of all the data.
+struct Hop {
+    step: &'static str,
+    from: String,
+    to: String,
+    route: Route,
+    bytes: u64,
+    seconds: f64,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<Report> {
+    let reader = Reader::open(&arguments.input)?;
+    arguments.check_output(&reader)?;
+    let options = arguments.transfer_options(&reader)?;
+    let names = crate::devices::named_or_real(&arguments.via)?;
+    let devices: Vec<_> =
+        names.iter().map(|name| tensorferry::open(name)).collect::<Result<_, _>>()?;
+    let mut last = devices.first().context("--via names no device")?;
+
+    let (mut tensors, hop) = load(&reader, last, &options)?;
+    let mut hops = vec![hop];
+    for next in &devices[1..] {
+        let (moved, hop) = copy(&tensors, next, &options)
+            .with_context(|| format!("cannot copy from {last} to {next}"))?;
+        tensors = moved;
+        hops.push(hop);
+        // The next devices may be the same GPU under another backend.
+        last.trim();
+        last = next;
+    }
+    hops.push(save(&tensors, last, arguments)?);
+    Ok(report(&hops, tensors.len(), arguments))
+}
+
+fn load(reader: &Reader, device: &Device, options: &TransferOptions) -> Result<(Checkpoint, Hop)> {
+    let (_bar, advance) = byte_bar(format!("loading onto {device}"));
+    let options = LoadOptions::new().transfer(options.clone()).on_progress(advance);
+    let start = Instant::now();
+    let tensors = reader.load_with(device, &options)?;
+    tensors.ready().wait()?;
+    let hop = Hop {
+        step: "load",
+        from: FILE.into(),
+        to: device.id().into(),
+        route: Route::Host,
+        bytes: stored_bytes(reader),
+        seconds: start.elapsed().as_secs_f64(),
+    };
+    Ok((tensors, hop))
+}
+
+/// The bytes of tensor data in the files, without their headers.
+pub(crate) fn stored_bytes(reader: &Reader) -> u64 {
+    reader.tensors().iter().map(|tensor| tensor.shape().byte_size()).sum()
+}
+
+fn copy(tensors: &Checkpoint, to: &Device, options: &TransferOptions) -> Result<(Checkpoint, Hop)> {
+    let tuple = tensors.tuple()?;
+    let (bar, _) = byte_bar(format!("copying to {to}"));
+    let start = Instant::now();
+    let moved = tuple.copy_to_with(to, options)?;
+    let bytes = data_bytes(moved.device_shape());
+    let tensors = tensors.with_tuple(&moved)?;
+    bar.set_length(bytes);
+    for (_, tensor) in tensors.iter() {
+        tensor.ready().wait()?;
+        bar.inc(data_bytes(tensor.device_shape()));
+    }
+    moved.ready().wait()?;
+    let route = moved.route().context("the copy has no route")?;
+    let hop = Hop {
+        step: "copy",
+        from: tuple.device().id().into(),
+        to: to.id().into(),
+        route,
+        bytes: if route == Route::Shared { 0 } else { bytes },
+        seconds: start.elapsed().as_secs_f64(),
+    };
+    Ok((tensors, hop))
+}
+
+fn save(tensors: &Checkpoint, from: &Device, arguments: &Arguments) -> Result<Hop> {
+    let (bar, advance) = byte_bar(format!("saving from {from}"));
+    let options = SaveOptions::new().on_progress(advance);
+    let start = Instant::now();
+    match tensors.iter().next().filter(|_| arguments.raw) {
+        Some((_, array)) => checkpoint::save_raw(&arguments.output, array, &options)?,
+        None => checkpoint::save_with(&arguments.output, tensors, &options)?,
+    }
+    Ok(Hop {
+        step: "save",
+        from: from.id().into(),
+        to: FILE.into(),
+        route: Route::Host,
+        bytes: bar.position(),
+        seconds: start.elapsed().as_secs_f64(),
+    })
+}
+
+/// A bar that counts bytes, and the callback that moves it. The library may keep the callback for a
+/// moment after the work, so that does not keep the bar on the screen.
+fn byte_bar(message: String) -> (ProgressBar, impl Fn(Progress) + Send + Sync) {
+    let bar = terminal::progress(0, "{bytes}/{total_bytes}").with_message(message);
+    let weak = bar.downgrade();
+    (bar, move |progress: Progress| {
+        if let Some(bar) = weak.upgrade() {
+            bar.set_length(progress.total());
+            bar.set_position(progress.done());
+        }
+    })
+}
+
+fn report(hops: &[Hop], tensors: usize, arguments: &Arguments) -> Report {
+    let describe = |hop: &Hop| {
+        json!({
+            "step": hop.step,
+            "from": hop.from,
+            "to": hop.to,
+            "route": hop.route.name(),
+            "bytes": hop.bytes,
+            "seconds": hop.seconds,
+        })
+    };
+    let line = |hop: &Hop| {
+        vec![
+            hop.from.clone(),
+            hop.to.clone(),
+            hop.route.to_string(),
+            terminal::size(hop.bytes),
+            terminal::time(hop.seconds),
+            terminal::speed(hop.bytes, hop.seconds),
+        ]
+    };
+    let json = json!({"tensors": tensors, "hops": hops.iter().map(describe).collect::<Value>()});
+    let header = ["from", "to", "route", "moved", "time", "speed"];
+    let table = terminal::table(&header, 3, hops.iter().map(line));
+    let plural = if tensors == 1 { "" } else { "s" };
+    let output = terminal::escaped(&arguments.output.to_string_lossy());
+    Report::new(json, format!("{table}\nwrote {tensors} tensor{plural} to {output}\n"))
+}
