@@ -109,7 +109,11 @@ pub(crate) fn time(seconds: f64) -> String {
     }
 }
 
-/// In units of 10^9 bytes a second, or a dash if nothing moved.
+/// In decimal units, or a dash if nothing moved.
 pub(crate) fn speed(bytes: u64, seconds: f64) -> String {
-    if bytes == 0 { "-".into() } else { format!("{:.2} GB/s", bytes as f64 / seconds / 1e9) }
+    match bytes as f64 / seconds {
+        _ if bytes == 0 => "-".into(),
+        rate @ ..1e8 => format!("{:.2} MB/s", rate / 1e6),
+        rate => format!("{:.2} GB/s", rate / 1e9),
+    }
 }

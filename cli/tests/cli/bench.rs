@@ -1,0 +1,103 @@
+//! `bench`: its rows and their bytes. No test depends on a time.
+
+use crate::{Folder, SAMPLE, SAMPLE_BYTES, rows};
+
+#[track_caller]
+fn results(options: &str, fields: &[&str]) -> Vec<String> {
+    let report = Folder::new().json(&format!("bench --seconds 0 {options}"));
+    for row in report["results"].as_array().unwrap() {
+        for field in ["seconds", "limit_seconds", "samples"] {
+            assert!(row[field].as_f64().unwrap() > 0.0, "{row}");
+        }
+    }
+    rows(&report["results"], fields)
+}
+
+#[test]
+fn each_operation_stands_beside_its_own_limit() {
+    let fields = ["device", "operation", "shape", "bytes", "limit"];
+    assert_eq!(
+        results("f32[8,5]{0,1} --device cpu --device sim:1", &fields),
+        [
+            "cpu:0 upload f32[8,5]{0,1} 160 memcpy",
+            "cpu:0 download f32[8,5]{0,1} 160 memcpy",
+            "cpu:0 copy f32[8,5]{0,1} 160 memcpy",
+            "sim:1 upload f32[8,5]{0,1} 160 pinned DMA",
+            "sim:1 download f32[8,5]{0,1} 160 pinned DMA",
+            "sim:1 copy f32[8,5]{0,1} 160 device copy",
+        ]
+    );
+}
+
+#[test]
+fn conversions_count_the_hosts_bytes_and_plain_moves_the_devices() {
+    assert_eq!(
+        results(
+            "s4[9,7]{0,1:E(4)} --leaves 3 --pinned --device sim",
+            &["operation", "bytes", "leaves"]
+        ),
+        [
+            "upload 189 3",
+            "download 189 3",
+            "copy 96 3",
+            "upload-pinned 96 3",
+            "download-pinned 96 3"
+        ]
+    );
+}
+
+#[test]
+fn several_shapes_are_timed_and_verified_through_staging() {
+    let shapes = "bf16[300,700]{1,0:T(8,128)(2,1)} pred[77]{0:E(1)} c128[]";
+    let options = "--staged --staging-limit 262144 --operation download-into,upload --device cpu";
+    assert_eq!(
+        results(&format!("{shapes} {options}"), &["operation", "bytes"]),
+        [420_000, 77, 16].map(|n| [format!("upload {n}"), format!("download-into {n}")]).concat()
+    );
+}
+
+#[test]
+fn a_file_gets_a_load_row() {
+    assert_eq!(
+        results(
+            &format!("--file {SAMPLE} --device cpu,sim"),
+            &["device", "operation", "bytes", "leaves"]
+        ),
+        ["cpu:0", "sim:0"].map(|device| format!("{device} load {SAMPLE_BYTES} 7"))
+    );
+}
+
+#[test]
+fn the_table_has_a_line_for_each_row() {
+    let text = Folder::new().text("bench --leaves 2 --device cpu --seconds 0");
+    assert_eq!(text.lines().filter(|line| line.contains("2 x f32[256]{0}  2.00 KiB")).count(), 3);
+}
+
+#[test]
+fn a_failed_row_fails_the_run_and_keeps_the_others() {
+    let line = "bench u8[8]{0:S(9)} u8[8] --device cpu --operation upload --seconds 0 --json";
+    let run = Folder::new().command(line).assert().code(1);
+    let report: serde_json::Value = serde_json::from_slice(&run.get_output().stdout).unwrap();
+    assert_eq!(rows(&report["results"], &["shape"]), ["u8[8]{0}"]);
+    assert!(crate::utf8(&run.get_output().stderr).contains("u8[8]{0:S(9)} on cpu:0: "));
+}
+
+#[test]
+fn bad_arguments_name_the_cause() {
+    let folder = Folder::new();
+    for (arguments, status, cause) in [
+        ("f32[", 1, "cannot read the shape"),
+        ("f32[0]", 1, "no bytes to move"),
+        ("string[3]", 1, "only arrays of numbers"),
+        ("u8[1125899906842624]", 1, "1125899906842624 bytes"),
+        ("u8[1] --leaves 99999999999", 1, "--leaves is 99999999999, but the limit is"),
+        ("u8[1] --staging-limit 1", 1, "staging"),
+        ("--leaves 2 --operation download-into", 1, "not a tuple"),
+        ("--file none.npy", 1, "none.npy"),
+        ("--leaves 0", 2, "--leaves"),
+        ("--seconds nan", 2, "--seconds"),
+        ("--operation load", 2, "--file"),
+    ] {
+        folder.refuses(&format!("bench --device sim {arguments}"), status, cause);
+    }
+}

@@ -1,0 +1,132 @@
+//! `copy`.
+
+use crate::{Folder, SAMPLE, SAMPLE_BYTES, rows, utf8};
+
+/// A `.npy` file of the 3 by 5 bytes 1 to 15.
+fn matrix() -> Vec<u8> {
+    let header = "{'descr': '|u1', 'fortran_order': False, 'shape': (3, 5), }";
+    let mut file = [b"\x93NUMPY\x01\x00\x76\x00", format!("{header:117}\n").as_bytes()].concat();
+    file.extend(1..=15);
+    file
+}
+
+/// Copies the sample, checks that it is unchanged, and returns the hops.
+#[track_caller]
+fn hops(options: &str) -> Vec<String> {
+    let folder = Folder::new();
+    let report = folder.json(&format!("copy {SAMPLE} out.safetensors {options}"));
+    assert_eq!(folder.read("out.safetensors"), folder.read(SAMPLE));
+    assert_eq!(folder.names(), ["out.safetensors", SAMPLE]);
+    assert_eq!(report["tensors"], 7);
+    for hop in report["hops"].as_array().unwrap() {
+        assert!(hop["seconds"].is_f64(), "{hop}");
+    }
+    rows(&report["hops"], &["step", "from", "to", "route", "bytes"])
+}
+
+#[test]
+fn each_hop_shows_its_route_and_the_bytes_that_moved() {
+    assert_eq!(
+        hops("--via cpu:0,cpu:1,sim:0,sim:1"),
+        [
+            format!("load file cpu:0 host {SAMPLE_BYTES}"),
+            "copy cpu:0 cpu:1 shared 0".into(),
+            format!("copy cpu:1 sim:0 host {SAMPLE_BYTES}"),
+            format!("copy sim:0 sim:1 peer {SAMPLE_BYTES}"),
+            format!("save sim:1 file host {SAMPLE_BYTES}"),
+        ]
+    );
+}
+
+#[test]
+fn the_host_route_forces_real_copies() {
+    let hops = hops("--via cpu,cpu:1,sim:0,sim:1,sim:1 --route host --layout column-major");
+    assert_eq!(hops[1], format!("copy cpu:0 cpu:1 host {SAMPLE_BYTES}"));
+    assert_eq!(hops.len(), 6);
+    assert!(hops.iter().all(|hop| hop.ends_with(&format!("host {SAMPLE_BYTES}"))), "{hops:?}");
+}
+
+#[test]
+fn a_copy_between_devices_counts_the_padding() {
+    let hops = hops("--via cpu:0,sim:0 --layout {0:L(16)}");
+    // The one vector has ten `f64`.
+    assert_eq!(hops[1], format!("copy cpu:0 sim:0 host {}", SAMPLE_BYTES + 6 * 8));
+    assert_eq!(hops[2], format!("save sim:0 file host {SAMPLE_BYTES}"));
+}
+
+#[test]
+fn by_default_it_visits_every_device_but_the_simulated_ones() {
+    let mut real = rows(&Folder::new().json("devices")["devices"], &["id"]);
+    real.retain(|id| !id.starts_with("sim:"));
+    real.push("file".into());
+    let hops = hops("");
+    assert_eq!(hops.iter().map(|hop| hop.split(' ').nth(2).unwrap()).collect::<Vec<_>>(), real);
+}
+
+#[test]
+fn raw_gives_the_last_devices_bytes() {
+    let folder = Folder::new();
+    folder.write("in.npy", matrix());
+    let tiles = [1, 2, 6, 7, 3, 4, 8, 9, 5, 0, 10, 0, 11, 12, 0, 0, 13, 14, 0, 0, 15, 0, 0, 0];
+    let columns = [1, 6, 11, 2, 7, 12, 3, 8, 13, 4, 9, 14, 5, 10, 15];
+    for (layout, expected) in [("{1,0:T(2,2)}", &tiles[..]), ("column-major", &columns)] {
+        for via in ["cpu:0", "cpu:0,sim:0"] {
+            let report =
+                folder.json(&format!("copy in.npy out --raw --via {via} --layout {layout}"));
+            assert_eq!(folder.read("out"), expected, "{layout} on {via}");
+            assert_eq!(report["hops"].as_array().unwrap().last().unwrap()["bytes"], expected.len());
+        }
+    }
+}
+
+#[test]
+fn the_extension_chooses_the_format() {
+    let folder = Folder::new();
+    folder.write("in.npy", matrix());
+    let text = folder.text("copy in.npy mid.safetensors --via sim:0");
+    assert!(text.ends_with("wrote 1 tensor to mid.safetensors\n"), "{text}");
+    folder.text("copy mid.safetensors out.npy --via cpu:0");
+    let (middle, last) = (folder.read("mid.safetensors"), folder.read("out.npy"));
+    assert!(utf8(&middle[8..]).contains(r#""in":{"dtype":"U8","shape":[3,5]"#));
+    assert!(last.starts_with(b"\x93NUMPY") && last.ends_with(&matrix()[128..]));
+}
+
+#[test]
+fn the_output_may_be_the_input() {
+    let folder = Folder::new();
+    let before = folder.read(SAMPLE);
+    folder.text(&format!("copy {SAMPLE} {SAMPLE} --via cpu:0,sim:0 --layout column-major"));
+    assert_eq!(folder.read(SAMPLE), before);
+}
+
+#[test]
+fn a_layout_that_fits_no_array_gets_a_warning() {
+    let line = format!("copy {SAMPLE} out.safetensors --via cpu:0 --layout {{0,1,2}}");
+    let warning = "warning: no array has rank 3, so {0,1,2} is unused\n";
+    Folder::new().command(&line).assert().success().stderr(warning);
+}
+
+#[test]
+fn a_failure_names_its_cause_and_leaves_the_old_output_whole() {
+    let folder = Folder::new();
+    folder.write("old.safetensors", "old");
+    folder.write("cut.safetensors", &folder.read(SAMPLE)[..2000]);
+    folder.write("lfs.safetensors", "version https://git-lfs.github.com/spec/v1\nsize 9\n");
+    for (input, rest, status, cause) in [
+        ("none.safetensors", "old.safetensors", 1, "none.safetensors: "),
+        ("cut.safetensors", "old.safetensors", 1, "cut.safetensors: the file is truncated"),
+        ("lfs.safetensors", "old.safetensors", 1, "LFS"),
+        (SAMPLE, "out.bin", 1, "out.bin: the extension"),
+        (SAMPLE, "out.npy", 1, "a .npy file takes a single array, but sample.safetensors has 7"),
+        (SAMPLE, "old.safetensors --raw", 1, "--raw takes a single array"),
+        (SAMPLE, "none/out.safetensors", 1, "none/out.safetensors: "),
+        (SAMPLE, "old.safetensors --layout sideways", 1, "--layout sideways"),
+        (SAMPLE, "old.safetensors --layout {1,0:S(9)}", 1, "memory space"),
+        (SAMPLE, "old.safetensors --route peer", 1, "no peer route from cpu:0 to sim:0"),
+        (SAMPLE, "old.safetensors --route scenic", 2, "scenic"),
+        (SAMPLE, "", 2, "<OUT>"),
+    ] {
+        folder.refuses(&format!("copy {input} {rest} --via cpu:0,sim:0"), status, cause);
+        assert_eq!(folder.read("old.safetensors"), b"old");
+    }
+}
