@@ -160,17 +160,17 @@ impl Work {
         uploader: &mut Uploader<'_>,
         streaming: bool,
     ) -> Result<()> {
-        let cut = |sink, start, most| match sink {
+        let plan_of = |sink| match sink {
             // SAFETY: the work keeps its plans.
-            Sink::Converted(_, plan) => unsafe { &*plan }.input_chunk(start, most),
-            _ => start + most,
+            Sink::Converted(_, plan) => Some(unsafe { &*plan }),
+            _ => None,
         };
         let drain = |pieces: &[Piece<Sink>], chunk: *const u8| {
             let mut parts = Vec::with_capacity(pieces.len());
             // SAFETY: each piece lies in the mapped chunk, which outlasts the flush, and its range lies
             // in its sink, which the work may write. A chunk has at most one piece of each move.
             unsafe {
-                for Piece { of, range, at, .. } in pieces {
+                for Piece { of, range, stripes, at, .. } in pieces {
                     let (input, len) = (chunk.add(*at), range.end - range.start);
                     match *of {
                         Sink::Bytes(dst) => {
@@ -185,7 +185,7 @@ impl Work {
                             if range.start == 0 {
                                 (*plan).prepare_output(dst);
                             }
-                            parts.push(Part::Scatter { plan, input, range: range.clone(), dst });
+                            parts.push(Part::Scatter { plan, input, chunk: *stripes, dst });
                         }
                         Sink::Relay(to) => {
                             let slack = if range.end == to.len { to.slack } else { 0 };
@@ -199,7 +199,7 @@ impl Work {
             }
         };
         // SAFETY: the work keeps the memory alive, and may read it.
-        unsafe { download(lane, &self.downloads, cut, drain) }
+        unsafe { download(lane, &self.downloads, plan_of, drain) }
     }
 }
 
@@ -258,7 +258,7 @@ impl Conversion {
                 Origin::Device(from) => download(
                     lane,
                     &[(from, ())],
-                    |(), start, most| start + most,
+                    |()| None,
                     |pieces, chunk| {
                         let Piece { range, at, .. } = &pieces[0];
                         arrived(

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::relayout::{self, Plan};
+use crate::relayout::{self, Plan, Stripes};
 use crate::sync::Mutex;
 use crate::{Error, Result, parallel};
 
@@ -41,8 +41,10 @@ pub(super) enum Part {
     Produce { from: Producer, range: Range<u64>, out: *mut u8 },
     /// Runs a whole plan, whose output has `len` bytes.
     Convert { plan: *const Plan, src: *const u8, dst: *mut u8, len: u64 },
-    /// Scatters `range` of a plan's input, which lies at `input`.
-    Scatter { plan: *const Plan, input: *const u8, range: Range<u64>, dst: *mut u8 },
+    /// Writes a chunk of a plan's output at `out`.
+    Gather { plan: *const Plan, src: *const u8, chunk: Stripes, out: *mut u8 },
+    /// Scatters a chunk of a plan's input, which lies at `input`.
+    Scatter { plan: *const Plan, input: *const u8, chunk: Stripes, dst: *mut u8 },
 }
 
 // SAFETY: a part is a description; `run` states what its pointers must be.
@@ -51,7 +53,8 @@ unsafe impl Sync for Part {}
 impl Part {
     pub(super) fn len(&self) -> u64 {
         match self {
-            Self::Produce { range, .. } | Self::Scatter { range, .. } => range.end - range.start,
+            Self::Produce { range, .. } => range.end - range.start,
+            Self::Gather { chunk, .. } | Self::Scatter { chunk, .. } => chunk.bytes(),
             Self::Convert { len, .. } => *len,
         }
     }
@@ -74,8 +77,11 @@ impl Part {
         unsafe {
             match *self {
                 Self::Convert { plan, src, dst, .. } => (*plan).run(src, dst),
-                Self::Scatter { plan, input, ref range, dst } => {
-                    (*plan).run_input(input, range.clone(), dst)
+                Self::Gather { plan, src, chunk, out } => {
+                    (*plan).run_output_stripes(src, chunk, out)
+                }
+                Self::Scatter { plan, input, chunk, dst } => {
+                    (*plan).run_input_stripes(input, chunk, dst)
                 }
                 Self::Produce { from, ref range, out } => {
                     let (start, out) = (range.start + cut.start, out.add(cut.start as usize));

@@ -197,6 +197,7 @@ impl Job {
         for (part, copy) in work.parts.iter_mut().zip(&mut places) {
             let len = part.len();
             let (Part::Produce { out, .. }
+            | Part::Gather { out, .. }
             | Part::Convert { dst: out, .. }
             | Part::Scatter { dst: out, .. }) = part;
             let out = std::mem::replace(out, copy);

@@ -6,21 +6,30 @@ use std::sync::Arc;
 
 use super::execute::Lane;
 use super::host::{self, Part, Producer};
-use super::work::Staged;
+use super::work::{Span, Staged};
 use crate::Result;
 use crate::backend::Direction;
 use crate::backend::erased::{RawCopy, RawPlace};
 use crate::memory::Chunk;
+use crate::relayout::{Plan, Stripes};
 use crate::stream::Fence;
 
-/// A range of one move, and where it lies in a chunk.
+/// A part of one move, and where it lies in a chunk.
 pub(super) struct Piece<T> {
     pub(super) of: T,
+    /// How many bytes of the move come before it, and how many are done with it.
     pub(super) range: Range<u64>,
+    /// Which bytes of the move it is: `range`, unless a plan chose others.
+    pub(super) stripes: Stripes,
     pub(super) at: usize,
-    /// The device's side, with the slack that comes along.
-    device: Staged,
+    /// Where the move starts on the device.
+    base: Span,
+    /// The slack that comes along after it.
+    slack: u64,
 }
+
+/// Chooses the next piece of a whole move that does not fit, given the bytes done and the most to take.
+type Cut<'a> = Option<&'a dyn Fn(u64, u64) -> Stripes>;
 
 /// The plan of one chunk, made before a chunk is taken.
 struct Packing<T> {
@@ -34,31 +43,34 @@ impl<T: Copy> Packing<T> {
         Self { pieces: Vec::new(), used: 0, capacity }
     }
 
-    /// Adds as much of `range` as fits, and returns where that ends: at the start if the chunk is
-    /// full. `cut` chooses the end of a piece of at most so many bytes.
-    fn add(&mut self, of: T, whole: Staged, range: Range<u64>, cut: impl Fn(u64) -> u64) -> u64 {
+    /// Adds as much of `range` as fits, and returns where that ends: at the start if the chunk is full.
+    fn add(&mut self, of: T, whole: Staged, range: Range<u64>, cut: Cut<'_>) -> u64 {
         let span = whole.span.skip(range.start);
-        let follows =
-            |last: &Piece<T>| last.device.span.skip(last.device.len + last.device.slack).is(span);
         // Copies are quickest between offsets that are aligned alike.
         let at = match self.pieces.last() {
-            Some(last) if follows(last) => self.used,
+            Some(last) if last.base.skip(last.range.end + last.slack).is(span) => self.used,
             _ => self.used.next_multiple_of(16) + (span.offset % 16) as usize,
         };
         let free = self.capacity.saturating_sub(at) as u64;
-        let end = match range.end - range.start {
-            len if len <= free => range.end,
+        let most = free / 256 * 256;
+        // Once a plan has chosen a piece, what is left need not be one range.
+        let fits = range.end - range.start <= free && (range.start == 0 || cut.is_none());
+        let stripes = match cut {
+            _ if fits => range.clone().into(),
             _ if free < self.capacity as u64 / 3 => return range.start,
-            _ => cut(free / 256 * 256),
+            Some(cut) => cut(range.start, most),
+            None => (range.start..range.start + most).into(),
         };
-        let len = end - range.start;
+        let (len, end) = (stripes.bytes(), range.start + stripes.bytes());
         let slack = if end == whole.len && len + whole.slack <= free { whole.slack } else { 0 };
         self.used = at + (len + slack) as usize;
         self.pieces.push(Piece {
             of,
             range: range.start..end,
+            stripes,
             at,
-            device: Staged { span, len, slack },
+            base: whole.span,
+            slack,
         });
         end
     }
@@ -75,27 +87,28 @@ impl<T: Copy> Packing<T> {
     ) -> (Option<Arc<Fence>>, Result<()>) {
         let mut batch: Vec<RawCopy<'_>> = Vec::new();
         let mut next = None;
-        for Piece { at, device, .. } in &self.pieces {
-            let len = device.len + device.slack;
-            match (batch.last_mut(), next) {
-                (Some(last), Some((span, offset))) if device.span.is(span) && *at == offset => {
-                    last.len += len
+        for piece in &self.pieces {
+            let (mut at, mut ranges) = (piece.at as u64, piece.stripes.ranges().peekable());
+            while let Some(range) = ranges.next() {
+                let slack = if ranges.peek().is_none() { piece.slack } else { 0 };
+                let (span, len) = (piece.base.skip(range.start), range.end - range.start + slack);
+                match (batch.last_mut(), next) {
+                    (Some(last), Some((end, offset))) if span.is(end) && at == offset => {
+                        last.len += len
+                    }
+                    _ => {
+                        // SAFETY: the caller's guarantee.
+                        let memory = unsafe { span.place() };
+                        let staging = RawPlace::Staging(chunk.raw(), at);
+                        batch.push(match direction {
+                            Direction::Upload => RawCopy { src: staging, dst: memory, len },
+                            Direction::Download => RawCopy { src: memory, dst: staging, len },
+                        });
+                    }
                 }
-                _ => {
-                    // SAFETY: the caller's guarantee.
-                    let (memory, staging) = (
-                        unsafe { device.span.place() },
-                        RawPlace::Staging(chunk.raw(), *at as u64),
-                    );
-                    let (src, dst) = if direction == Direction::Upload {
-                        (staging, memory)
-                    } else {
-                        (memory, staging)
-                    };
-                    batch.push(RawCopy { src, dst, len });
-                }
+                at += len;
+                next = Some((span.skip(len), at));
             }
-            next = Some((device.span.skip(len), at + len as usize));
         }
         // SAFETY: pieces are disjoint in the chunk, a job's destinations are disjoint, and the caller
         // guarantees the rest.
@@ -127,13 +140,15 @@ impl<'a> Uploader<'a> {
         to: Staged,
         mut range: Range<u64>,
     ) -> Result<()> {
+        let plan = match from {
+            // SAFETY: the producer is valid.
+            Producer::Converted(_, plan) if range == (0..to.len) => Some(unsafe { &*plan }),
+            _ => None,
+        };
+        let cut = plan.map(|plan| |done, most| plan.output_stripes(done, most));
         while !range.is_empty() {
-            let cut = |most| match from {
-                // SAFETY: the producer is valid.
-                Producer::Converted(_, plan) => unsafe { &*plan }.output_chunk(range.start, most),
-                _ => range.start + most,
-            };
-            range.start = self.packing.add(from, to, range.clone(), cut);
+            range.start =
+                self.packing.add(from, to, range.clone(), cut.as_ref().map(|cut| cut as _));
             if !range.is_empty() {
                 self.flush()?;
             }
@@ -149,10 +164,14 @@ impl<'a> Uploader<'a> {
         }
         let mut chunk = lane.engine.staging.take(Direction::Upload, used, lane.stream.key)?;
         let fill = |start: std::ptr::NonNull<u8>| {
-            let part = |piece: &Piece<Producer>| Part::Produce {
-                from: piece.of,
-                range: piece.range.clone(),
-                out: start.as_ptr().wrapping_add(piece.at),
+            let part = |piece: &Piece<Producer>| {
+                let out = start.as_ptr().wrapping_add(piece.at);
+                match piece.of {
+                    Producer::Converted(src, plan) => {
+                        Part::Gather { plan, src, chunk: piece.stripes, out }
+                    }
+                    from => Part::Produce { from, range: piece.range.clone(), out },
+                }
             };
             // SAFETY: `add`'s caller vouches for the producers, and the pieces are disjoint parts of
             // the mapping.
@@ -184,14 +203,14 @@ fn tune_streaming() -> bool {
 }
 
 /// Downloads `reads`, and calls `drain` with each chunk's pieces and address, in order, while the next
-/// chunks are on their way. `cut` chooses where a piece ends, given its start and its most bytes.
+/// chunks are on their way. `plan_of` gives the plan that will scatter a read, which chooses its pieces.
 ///
 /// # Safety
 /// The job keeps the memory of `reads` alive, and may read it.
-pub(super) unsafe fn download<T: Copy>(
+pub(super) unsafe fn download<'a, T: Copy>(
     lane: &Lane<'_>,
     reads: &[(Staged, T)],
-    cut: impl Fn(T, u64, u64) -> u64,
+    plan_of: impl Fn(T) -> Option<&'a Plan>,
     mut drain: impl FnMut(&[Piece<T>], *const u8) -> Result<()>,
 ) -> Result<()> {
     let (staging, hardware) = (&lane.engine.staging, &lane.engine.hardware);
@@ -199,7 +218,8 @@ pub(super) unsafe fn download<T: Copy>(
     let mut next_packing = || {
         let mut packing = Packing::new(staging.chunk_size());
         while let Some(&(whole, of)) = reads.get(index) {
-            start = packing.add(of, whole, start..whole.len, |most| cut(of, start, most));
+            let cut = plan_of(of).map(|plan| |done, most| plan.input_stripes(done, most));
+            start = packing.add(of, whole, start..whole.len, cut.as_ref().map(|cut| cut as _));
             if start < whole.len {
                 break;
             }
