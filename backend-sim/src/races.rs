@@ -18,13 +18,21 @@ pub(crate) struct Timeline {
     pub(crate) kind: StreamKind,
     /// The last batch that the host has seen complete.
     seen: AtomicU64,
+    /// While `record` is failing, the first batch that it has kept from starting; else `u64::MAX`.
+    pub(crate) dormant_from: AtomicU64,
     /// Loss of the device ends all its work.
     lost: Arc<AtomicBool>,
 }
 
 impl Timeline {
     pub(crate) fn new(number: u64, kind: StreamKind, lost: Arc<AtomicBool>) -> Arc<Self> {
-        Arc::new(Self { number, kind, seen: AtomicU64::new(0), lost })
+        Arc::new(Self {
+            number,
+            kind,
+            seen: AtomicU64::new(0),
+            dormant_from: AtomicU64::new(u64::MAX),
+            lost,
+        })
     }
 }
 
@@ -37,7 +45,10 @@ pub(crate) struct Epoch {
 
 impl Epoch {
     pub(crate) fn is_seen(&self) -> bool {
-        self.timeline.seen.load(SeqCst) >= self.batch || self.timeline.lost.load(SeqCst)
+        let Timeline { seen, dormant_from, lost, .. } = &*self.timeline;
+        seen.load(SeqCst) >= self.batch
+            || dormant_from.load(SeqCst) <= self.batch
+            || lost.load(SeqCst)
     }
 
     fn covers(&self, other: &Self) -> bool {

@@ -94,7 +94,12 @@ impl SimStream {
     }
 
     pub(crate) fn record(&mut self) -> Result<SimEvent> {
-        let mut state = self.machine.enter(Call::Record, 0)?;
+        let entered = self.machine.enter(Call::Record, 0);
+        let unstarted = self.unsubmitted.iter().filter(|op| matches!(op, Op::Batch { .. })).count();
+        let dormant_from =
+            if entered.is_ok() { u64::MAX } else { self.epoch.batch + 1 - unstarted as u64 };
+        self.epoch.timeline.dormant_from.store(dormant_from, SeqCst);
+        let mut state = entered?;
         let (signal, latency) = (Signal::default(), self.machine.options.latency);
         let delay = (!latency.is_zero()).then(|| Op::Delay(Instant::now() + latency));
         let ops = self.unsubmitted.drain(..).chain([Op::Signal(signal.clone())]);

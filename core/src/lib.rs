@@ -12,7 +12,7 @@ mod parallel;
 
 pub mod shape;
 
-pub mod relayout;
+mod relayout;
 
 mod literal;
 

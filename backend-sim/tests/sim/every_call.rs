@@ -124,7 +124,6 @@ fn loss_in_any_call() {
 }
 
 #[test]
-#[ignore = "known fault: when `record` keeps failing, the operands are freed while work may run"]
 fn errors_from_any_call_on() {
     sweep(SimOptions::default(), Fault::error().repeating(), false);
 }

@@ -115,8 +115,9 @@ pub unsafe trait Backend: Sized + Send + Sync + 'static {
     ///
     /// # Implementer guarantees
     /// The event completes once all earlier work on the stream has ended, and no sooner. After an
-    /// error, a later call still covers that work. If calls keep failing, the device counts as lost,
-    /// and its objects are dropped with no further wait.
+    /// error, none of the work since the last event is running: it has ended, or it starts with a
+    /// later call, which then covers it. If calls keep failing, the device counts as lost, and its
+    /// objects are dropped with no further wait.
     fn record(&self, stream: &mut Self::Stream) -> Result<Self::Event>;
 
     /// Makes later work on `stream` wait for `event`. It should not block the caller.

@@ -11,7 +11,7 @@ use crate::parallel;
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
-pub unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
+pub(crate) unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
     unsafe { Machine::get().writer(len as u64).copy(Ends { src, dst }, len) }
 }
@@ -21,13 +21,13 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
-pub unsafe fn copy_part(src: *const u8, dst: *mut u8, len: usize, streaming: bool) {
+pub(crate) unsafe fn copy_part(src: *const u8, dst: *mut u8, len: usize, streaming: bool) {
     // SAFETY: the caller's promise.
     unsafe { Writer { machine: Machine::get(), streaming }.copy_here(Ends { src, dst }, len) }
 }
 
 /// Whether an output of this size is best written past the cache.
-pub fn streams(total_bytes: u64) -> bool {
+pub(crate) fn streams(total_bytes: u64) -> bool {
     Machine::get().writer(total_bytes).streaming
 }
 

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// the tiling (S3) make further ones. Offsets count the bytes of the *unpacked* form, in which a
 /// packed element takes one byte.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Geometry {
+pub(crate) struct Geometry {
     pub(super) element: ElementType,
     /// Bits for each element, if they are packed.
     pub(super) packed: Option<u32>,
@@ -50,7 +50,7 @@ pub(super) struct Place {
 
 impl Geometry {
     /// The geometry of `shape` in its own layout.
-    pub fn of(shape: &ArrayShape) -> Self {
+    pub(crate) fn of(shape: &ArrayShape) -> Self {
         let (element, layout, dims) = (shape.element_type(), shape.layout(), shape.dims());
         let mut this = Self {
             element,
@@ -125,7 +125,11 @@ impl Geometry {
     }
 
     /// An unpacked array with any strides, in bytes from element 0.
-    pub fn strided(element: ElementType, dims: &[u64], byte_strides: &[i64]) -> Result<Self> {
+    pub(crate) fn strided(
+        element: ElementType,
+        dims: &[u64],
+        byte_strides: &[i64],
+    ) -> Result<Self> {
         if dims.len() != byte_strides.len() {
             return Err(Error::invalid(format_args!(
                 "{} strides were given for {} dimensions; give one for each",
@@ -169,12 +173,12 @@ impl Geometry {
     }
 
     /// The bytes from the first to the last that the array touches, counted from element 0.
-    pub fn extent(&self) -> Range<i64> {
+    pub(crate) fn extent(&self) -> Range<i64> {
         self.extent.clone()
     }
 
     /// Refuses strides under which two elements might share a byte.
-    pub fn check_writable(&self) -> Result<()> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
         let mut span = self.element_bytes();
         for place in self.places.iter().rev().filter(|place| place.size > 1) {
             if place.stride.abs() < span {

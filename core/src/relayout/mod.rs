@@ -27,7 +27,7 @@ mod stripes;
 mod tests;
 mod walk;
 
-pub use dense::{copy, copy_part, streams};
-pub use geometry::Geometry;
-pub use plan::Plan;
-pub use stripes::Stripes;
+pub(crate) use dense::{copy, copy_part, streams};
+pub(crate) use geometry::Geometry;
+pub(crate) use plan::Plan;
+pub(crate) use stripes::Stripes;

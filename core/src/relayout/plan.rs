@@ -12,7 +12,7 @@ use crate::{Error, Result, parallel};
 ///
 /// The calls that work in chunks need the chunked side to come from [`Geometry::of`].
 #[derive(Debug, Clone)]
-pub struct Plan {
+pub(crate) struct Plan {
     pub(super) machine: &'static Machine,
     /// The size of the output, if it has no gaps.
     bytes: u64,
@@ -34,7 +34,7 @@ const FEW_PIECES: usize = 48;
 
 impl Plan {
     /// Plans the copy. It fails if the arrays differ, or if `dst` cannot be written.
-    pub fn new(src: &Geometry, dst: &Geometry) -> Result<Self> {
+    pub(crate) fn new(src: &Geometry, dst: &Geometry) -> Result<Self> {
         Self::on(Machine::get(), src, dst)
     }
 
@@ -57,7 +57,7 @@ impl Plan {
     }
 
     /// Whether the plan is one `memcpy`. Then the output's padding is the input's, which is zero (S4).
-    pub fn is_copy(&self) -> bool {
+    pub(crate) fn is_copy(&self) -> bool {
         self.change.is_none()
     }
 
@@ -66,7 +66,7 @@ impl Plan {
     /// # Safety
     /// Both pointers are to element 0. The source's bytes are readable, and the destination's are
     /// writable, apart from the source's, and not used by anyone else.
-    pub unsafe fn run(&self, src: *const u8, dst: *mut u8) {
+    pub(crate) unsafe fn run(&self, src: *const u8, dst: *mut u8) {
         let (writer, ends) = (self.writer(), Ends { src, dst });
         // SAFETY: each call covers its whole side once, within the caller's promise.
         unsafe {
@@ -86,7 +86,7 @@ impl Plan {
 
     /// An end in `(start, start + max_len]` for a chunk of output that is efficient to produce.
     /// `max_len` is at least 4096.
-    pub fn output_chunk(&self, start: u64, max_len: u64) -> u64 {
+    pub(crate) fn output_chunk(&self, start: u64, max_len: u64) -> u64 {
         let end = start.saturating_add(max_len).min(self.bytes);
         self.change.as_ref().map_or(end, |change| change.dst.chunk_end(start, max_len, 1))
     }
@@ -96,7 +96,7 @@ impl Plan {
     /// # Safety
     /// As for [`run`](Self::run), but `out` holds just `range`, which lies within the output. Only the
     /// source's first [`input_needed`](Self::input_needed) bytes have to be readable.
-    pub unsafe fn run_output(&self, src: *const u8, range: Range<u64>, out: *mut u8) {
+    pub(crate) unsafe fn run_output(&self, src: *const u8, range: Range<u64>, out: *mut u8) {
         let ends = Ends { src, dst: out }.offset(0, -(range.start as isize));
         // SAFETY: only `range` of the output is written, which the offset puts at `out`.
         unsafe {
@@ -108,7 +108,7 @@ impl Plan {
     }
 
     /// A length of the source's prefix from which the output's first `output_end` bytes can be made.
-    pub fn input_needed(&self, output_end: u64) -> u64 {
+    pub(crate) fn input_needed(&self, output_end: u64) -> u64 {
         let Some(Change { src, dst, .. }) = self.change.as_deref() else { return output_end };
         let (mut end, mut pieces) = (0, 0..16 * FEW_PIECES);
         let outcome = walk(src, dst, Lead::Dst, dst.slots_in(0..output_end), &mut |piece| {
@@ -124,7 +124,7 @@ impl Plan {
     }
 
     /// As [`output_chunk`](Self::output_chunk), for the input. `start` is 0 or an earlier result.
-    pub fn input_chunk(&self, start: u64, max_len: u64) -> u64 {
+    pub(crate) fn input_chunk(&self, start: u64, max_len: u64) -> u64 {
         let Some(change) = &self.change else { return self.output_chunk(start, max_len) };
         // Chunks that are packed in their own order must not share a byte of the output.
         let granules = if change.same_order { change.dst.granule().0 } else { 1 };
@@ -135,7 +135,7 @@ impl Plan {
     ///
     /// # Safety
     /// As for the destination of [`run`](Self::run).
-    pub unsafe fn prepare_output(&self, dst: *mut u8) {
+    pub(crate) unsafe fn prepare_output(&self, dst: *mut u8) {
         let Some(change) = &self.change else { return };
         let (side, elements) = (&change.dst, change.dst.dims.iter().product());
         if side.is_dense() {
@@ -151,7 +151,7 @@ impl Plan {
     /// # Safety
     /// As for [`run`](Self::run), but `input` holds just `range`, which comes from
     /// [`input_chunk`](Self::input_chunk). Chunks for one `dst` do not run at the same time.
-    pub unsafe fn run_input(&self, input: *const u8, range: Range<u64>, dst: *mut u8) {
+    pub(crate) unsafe fn run_input(&self, input: *const u8, range: Range<u64>, dst: *mut u8) {
         let ends = Ends { src: input, dst }.offset(-(range.start as isize), 0);
         // SAFETY: only `range` of the source is read, which the offset puts at `input`.
         unsafe {

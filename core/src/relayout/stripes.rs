@@ -17,7 +17,7 @@ const MOST_STRIPES: u64 = 32;
 
 /// A chunk: ranges of one length at even distances. In staging they lie end to end.
 #[derive(Debug, Clone, Copy)]
-pub struct Stripes {
+pub(crate) struct Stripes {
     start: u64,
     len: u64,
     count: u64,
@@ -26,12 +26,12 @@ pub struct Stripes {
 
 impl Stripes {
     /// The bytes in all the ranges.
-    pub fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         self.count * self.len
     }
 
     /// The ranges, in rising order.
-    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let Self { start, len, count, pitch } = *self;
         (0..count).map(move |stripe| start + stripe * pitch..start + stripe * pitch + len)
     }
@@ -50,13 +50,13 @@ impl From<Range<u64>> for Stripes {
 impl Plan {
     /// The next chunk of output, of at most `max_len` bytes, which is at least 4096. `done` is the
     /// sum of the earlier chunks' bytes. Most layouts give one range, that of `output_chunk`.
-    pub fn output_stripes(&self, done: u64, max_len: u64) -> Stripes {
+    pub(crate) fn output_stripes(&self, done: u64, max_len: u64) -> Stripes {
         let stripes = self.stripes(Lead::Dst, done, max_len);
         stripes.unwrap_or_else(|| (done..self.output_chunk(done, max_len)).into())
     }
 
     /// As [`output_stripes`](Self::output_stripes), for the input.
-    pub fn input_stripes(&self, done: u64, max_len: u64) -> Stripes {
+    pub(crate) fn input_stripes(&self, done: u64, max_len: u64) -> Stripes {
         let stripes = self.stripes(Lead::Src, done, max_len);
         stripes.unwrap_or_else(|| (done..self.input_chunk(done, max_len)).into())
     }
@@ -66,7 +66,7 @@ impl Plan {
     /// # Safety
     /// As for [`run_output`](Self::run_output), with all of the source readable. The chunk is one
     /// range, or comes from [`output_stripes`](Self::output_stripes).
-    pub unsafe fn run_output_stripes(&self, src: *const u8, chunk: Stripes, out: *mut u8) {
+    pub(crate) unsafe fn run_output_stripes(&self, src: *const u8, chunk: Stripes, out: *mut u8) {
         let ends = Ends { src, dst: out }.offset(0, -(chunk.start as isize));
         // SAFETY: the caller's promise.
         unsafe {
@@ -82,7 +82,7 @@ impl Plan {
     /// # Safety
     /// As for [`run_input`](Self::run_input). The chunk comes from
     /// [`input_stripes`](Self::input_stripes).
-    pub unsafe fn run_input_stripes(&self, input: *const u8, chunk: Stripes, dst: *mut u8) {
+    pub(crate) unsafe fn run_input_stripes(&self, input: *const u8, chunk: Stripes, dst: *mut u8) {
         let ends = Ends { src: input, dst }.offset(-(chunk.start as isize), 0);
         // SAFETY: the caller's promise.
         unsafe {
