@@ -1,6 +1,6 @@
 //! Runs a CUDA kernel over an uploaded tuple, then moves data both ways while another kernel runs.
 //!
-//! `cargo run --release -p tensorferry-cuda --example kernel` needs an NVIDIA driver, but no toolkit.
+//! `cargo run --release -p tensorferry-cuda --example cuda_kernel` needs an NVIDIA driver, but no toolkit.
 
 use std::error::Error;
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -1,0 +1,126 @@
+//! Ratios that `tensorferry bench` cannot show, each from contenders that take turns in one run.
+
+mod peers;
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use peers::{Contender, LAYOUT_CHANGES, memcpys, noise, peers, upload};
+use tensorferry::{ArrayShape, Device, ElementType, Region, Shape, StreamId, TransferOptions};
+
+/// The median seconds of each contender.
+fn medians<'a>(contenders: impl IntoIterator<Item = Contender<'a>>) -> Vec<f64> {
+    let mut field: Vec<_> = contenders.into_iter().map(|(_, call)| (call, Vec::new())).collect();
+    field.iter_mut().for_each(|(call, _)| call());
+    let start = Instant::now();
+    while field[0].1.len() < 5 || start.elapsed() < Duration::from_secs(1) {
+        for (call, times) in &mut field {
+            let start = Instant::now();
+            call();
+            times.push(start.elapsed());
+        }
+    }
+    let median = |(_, mut times): (_, Vec<Duration>)| {
+        times.sort();
+        times[times.len() / 2].as_secs_f64()
+    };
+    field.into_iter().map(median).collect()
+}
+
+fn layouts(cpu: &Device) {
+    println!(
+        "| Upload, GB/s | tensorferry | memcpy | ndarray | strided-perm |\n|---|---|---|---|---|"
+    );
+    let mut log_sum = 0.0;
+    for text in LAYOUT_CHANGES {
+        let shape: ArrayShape = text.parse().unwrap();
+        let source = &*noise(shape.byte_size());
+        let times = medians(
+            [upload(cpu, &shape, source)]
+                .into_iter()
+                .chain(memcpys(source))
+                .chain(peers(&shape, source)),
+        );
+        let rates = [times[0], times[1].min(times[2]), times[3], times[4]]
+            .map(|time| source.len() as f64 / time / 1e9);
+        println!("| `{text}` | {} |", rates.map(|rate| format!("{rate:.1}")).join(" | "));
+        log_sum += (rates[0] / rates[2].max(rates[3])).ln();
+    }
+    println!(
+        "\nLayout changes: {:.2} times the best Rust peer, in geometric mean",
+        (log_sum / 9.0).exp()
+    );
+}
+
+/// Evicts 2,048 scattered pages of 32 layers, and restores them elsewhere.
+fn paged_cache(cpu: &Device) {
+    const PAGE: u64 = 16 << 10;
+    const LAYER: u64 = 192 * PAGE;
+    let pages = |first| {
+        (0..2048).map(move |slot| (slot / 64, (slot * 29 % 64 * 3 + first) * PAGE, slot * PAGE))
+    };
+    let evict: Vec<_> = pages(0)
+        .map(|(layer, page, slot)| Region::new(page, slot, PAGE).src_leaf(layer as usize))
+        .collect();
+    let restore: Vec<_> = pages(2)
+        .map(|(layer, page, slot)| Region::new(slot, page, PAGE).dst_leaf(layer as usize))
+        .collect();
+    let mut cache = cpu
+        .zeros(&Shape::tuple(vec![Shape::array(ElementType::U8, [LAYER]).unwrap(); 32]).unwrap())
+        .unwrap();
+    let (mut swap, options) = (cpu.pinned(2048 * PAGE as usize).ok(), TransferOptions::new());
+    let ours = || {
+        let (pages, evicted) = cache.read_pinned(swap.take().unwrap(), &evict, &options).wait();
+        let (pages, restored) = cache.write_pinned(pages, &restore, &options).wait();
+        evicted.and(restored).unwrap();
+        swap = Some(pages);
+    };
+    let (plain_cache, plain_swap) = (noise(32 * LAYER), noise(2048 * PAGE));
+    let at = |start: u64| start as usize..(start + PAGE) as usize;
+    let plain = || {
+        pages(0).for_each(|(layer, page, slot)| {
+            plain_swap[at(slot)].copy_from_slice(&plain_cache[at(layer * LAYER + page)])
+        });
+        pages(2).for_each(|(layer, page, slot)| {
+            plain_cache[at(layer * LAYER + page)].copy_from_slice(&plain_swap[at(slot)])
+        });
+        black_box(&mut *plain_cache);
+    };
+    let times = medians([("tensorferry", Box::new(ours) as _), ("memcpy", Box::new(plain) as _)]);
+    println!("Paged cache: {:.2} of a memcpy loop over the same pages", times[1] / times[0]);
+}
+
+/// Uploads 256 bytes and waits, over and over, on one thread and on two with a stream each.
+fn two_threads(cpu: &Device) {
+    const CALLS: usize = 50_000;
+    let run = |threads: usize| {
+        std::thread::scope(|scope| {
+            for index in 0..threads {
+                scope.spawn(move || {
+                    let (options, bytes) =
+                        (TransferOptions::new().stream(StreamId::upload(index)), [7_u8; 256]);
+                    (0..CALLS).for_each(|_| {
+                        cpu.upload_with(&bytes, &options).unwrap().ready().wait().unwrap()
+                    });
+                });
+            }
+        });
+    };
+    let times = medians([("one", Box::new(|| run(1)) as _), ("two", Box::new(|| run(2)) as _)]);
+    let (each, gain) = (times[0] / CALLS as f64 * 1e9, 2.0 * times[0] / times[1]);
+    println!(
+        "Small uploads: {each:.0} ns on one thread; two threads reach {gain:.2} times its rate"
+    );
+}
+
+fn main() {
+    let cpu = tensorferry::open("cpu:0").unwrap();
+    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    for (name, section) in
+        [("layouts", layouts as fn(&Device)), ("paged", paged_cache), ("threads", two_threads)]
+    {
+        if filter.as_ref().is_none_or(|filter| name.contains(filter)) {
+            section(&cpu);
+        }
+    }
+}
