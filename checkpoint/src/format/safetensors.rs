@@ -52,7 +52,8 @@ pub(super) fn is_likely(start: &[u8]) -> bool {
 }
 
 fn opens_json(start: &[u8]) -> bool {
-    start.get(LENGTH_BYTES as usize..).is_some_and(|json| json.trim_ascii_start().starts_with(b"{"))
+    let json = start.get(LENGTH_BYTES as usize..).unwrap_or_default();
+    !json.is_empty() && matches!(json.trim_ascii_start(), [] | [b'{', ..])
 }
 
 /// Row-major, with sub-byte types packed.

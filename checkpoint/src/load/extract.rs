@@ -168,3 +168,63 @@ fn ranges_of(shape: &ArrayShape, slices: &[(usize, Range<u64>)]) -> Result<Vec<R
     }
     Ok(ranges)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// A file in which byte i is i mod 251, and which gives at most `most` bytes a call.
+    struct Counted {
+        most: usize,
+        calls: Cell<u64>,
+        bytes: Cell<u64>,
+    }
+
+    impl ReadAt for Counted {
+        fn read_some(&self, offset: u64, out: &mut [u8]) -> io::Result<usize> {
+            self.calls.set(self.calls.get() + 1);
+            if self.most < 8 && self.calls.get().is_multiple_of(3) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+            let len = out.len().min(self.most);
+            out[..len].iter_mut().zip(offset..).for_each(|(byte, at)| *byte = (at % 251) as u8);
+            self.bytes.set(self.bytes.get() + len as u64);
+            Ok(len)
+        }
+    }
+
+    fn file(most: usize) -> Counted {
+        Counted { most, calls: Cell::new(0), bytes: Cell::new(0) }
+    }
+
+    fn extract(dims: [u64; 2], columns: Range<u64>, big_endian: bool) -> Extract {
+        let shape = ArrayShape::new(ElementType::U32, dims).unwrap();
+        let tensor = Stored { name: String::new(), shape, offset: 1, big_endian };
+        Extract::new(&tensor, &[(1, columns)]).unwrap().0
+    }
+
+    #[test]
+    fn any_range_is_right_through_short_and_interrupted_reads() {
+        let extract = extract([3, 4], 1..3, true);
+        let words = [5, 9, 21, 25, 37, 41];
+        let expected: Vec<u8> = words.iter().flat_map(|&at| (at..at + 4).rev()).collect();
+        for start in 0..24 {
+            for end in start..=24 {
+                let mut out = vec![255; end - start];
+                extract.read(&file(7), start as u64, &mut out).unwrap();
+                assert_eq!(out, expected[start..end]);
+            }
+        }
+    }
+
+    #[test]
+    fn distant_runs_are_read_alone_and_close_ones_together() {
+        let (distant, close) = (file(usize::MAX), file(usize::MAX));
+        extract([100, 1024], 256..512, false).read(&distant, 0, &mut vec![0; 102_400]).unwrap();
+        assert_eq!((distant.calls.get(), distant.bytes.get()), (100, 102_400));
+        extract([50_000, 2], 0..1, false).read(&close, 0, &mut vec![0; 200_000]).unwrap();
+        assert_eq!(close.calls.get(), 400_000u64.div_ceil(SCRATCH));
+    }
+}

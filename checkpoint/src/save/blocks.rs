@@ -140,3 +140,83 @@ impl<'a> Blocks<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tensorferry_core::{Device, Shape};
+
+    use super::*;
+
+    /// The device shape `text`, and its shape in a file.
+    fn shapes(text: &str) -> (ArrayShape, ArrayShape) {
+        let device = text.parse::<Shape>().unwrap().as_array().unwrap().clone();
+        let mut layout = Layout::row_major(device.rank());
+        if device.element_type().is_sub_byte() {
+            layout = layout.with_element_bits(device.element_type().bits());
+        }
+        let stored = device.with_layout(layout).unwrap();
+        (device, stored)
+    }
+
+    #[test]
+    fn blocks_cover_the_file_once_in_every_layout() {
+        let device = Device::new(tensorferry_sim::SimBackend::new(0).unwrap()).unwrap();
+        for text in [
+            "f32[37,53]{0,1}",
+            "u8[5,19,3,23]{1,3,0,2}",
+            "c128[300]{0:L(7)}",
+            "u16[1001]{0:T(16)}",
+            "u16[301]{0:T(2,4)}",
+            "bf16[3,45,70]{2,1,0:T(4,8)(2,1)}",
+            "u8[45,3,70]{0,2,1:T(3,5)(2,2)L(64)}",
+            "u8[45,70]{0,1:T(3)}",
+            "pred[64,45]{0,1:E(1)}",
+            "f4e2m1fn[46,70]{0,1:E(4)}",
+            "f4e2m1fn[45,70]{1,0}",
+            "f6e2m3fn[3,45,76]{2,1,0:T(2,6)E(6)}",
+        ] {
+            let (on_device, stored) = shapes(text);
+            let mask = (1u16 << on_device.stored_bits().min(stored.stored_bits()).min(8)) - 1;
+            let plain = stored.with_default_layout();
+            let bytes: Vec<_> =
+                (0..plain.byte_size()).map(|at| (at % 251) as u8 & mask as u8).collect();
+            let value = Literal::from_bytes(bytes, plain).unwrap();
+            let options = TransferOptions::new().shape(on_device.clone());
+            let buffer = device.upload_with(&value, &options).unwrap();
+            let expected = value.to_layout(stored.layout().clone()).unwrap();
+            for most in [1, 1000] {
+                let (mut file, mut count) = (vec![None; stored.byte_size() as usize], 0);
+                let place = |runs: Runs, block: Literal| {
+                    for (at, &byte) in runs.iter().flatten().zip(block.as_bytes()?) {
+                        assert_eq!(file[at as usize].replace(byte), None, "{text}");
+                    }
+                    count += 1;
+                    Ok(())
+                };
+                let blocks = Blocks::new(&on_device, &stored, most).expect(text);
+                blocks.download(&buffer, place).unwrap();
+                let file: Vec<_> = file.into_iter().flatten().collect();
+                assert!(count > 1 && file == expected.as_bytes().unwrap(), "{text}");
+            }
+        }
+    }
+
+    #[test]
+    fn runs_are_long_on_both_sides() {
+        for text in ["f32[8,100000000]{0,1}", "f32[100000000,3]{0,1}", "u8[50000,50000]{0,1}"] {
+            let (device, stored) = shapes(text);
+            let blocks = Blocks::new(&device, &stored, 8 << 20).unwrap();
+            let first = blocks.ranges(&[0, 0]);
+            assert!(blocks.on_device(&first).run_len() >= 512, "{text}");
+            assert!(blocks.in_file(&first).run_len() >= 4096, "{text}");
+        }
+    }
+
+    #[test]
+    fn layouts_without_such_blocks_are_declined() {
+        for text in ["u8[9,9]{1,0:T(*,4)}", "u8[9,9]{1,0:T(4)(2,1)}", "f4e2m1fn[9,8]{0,1:E(4)}"] {
+            let (device, stored) = shapes(text);
+            assert!(Blocks::new(&device, &stored, 16).is_none(), "{text}");
+        }
+    }
+}

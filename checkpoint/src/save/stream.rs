@@ -159,3 +159,24 @@ impl Downloader {
         self.sender.send(piece).map_err(|_| Error::other("the file's writer has stopped"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+
+    use tensorferry_core::Device;
+
+    use super::*;
+    use crate::save::array_shape;
+
+    #[test]
+    fn a_full_disk_stops_the_downloads_and_is_the_error() {
+        let device = Device::new(tensorferry_cpu::CpuBackend::new(0).unwrap()).unwrap();
+        for len in [1000, 5 << 20] {
+            let buffer = device.upload(vec![1u8; len]).unwrap();
+            let tensors = vec![(&buffer, array_shape(&buffer).clone()); 20];
+            let outcome = write(Cursor::new([0; 100]), 0, &tensors, None);
+            assert!(matches!(outcome, Err(Cause::Io(_))), "{outcome:?}");
+        }
+    }
+}
