@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tensorferry_core::backend::Backend;
 use tensorferry_core::{Device, DeviceInfo, DeviceOptions, Error, Result};
 
+use crate::api::Native;
 use crate::job::{Context, Job};
 use crate::verdict::{Step, Stop, ensure};
 
@@ -128,6 +129,9 @@ pub(crate) trait Registered: Any + Send + Sync {
 
     /// Runs the author's check on a device from [`Self::open_device`].
     fn check_device(&self, device: &Device) -> Step;
+
+    /// The calls that need the backend's type.
+    fn native(&self) -> Native;
 }
 
 /// One device of a target.
@@ -197,6 +201,10 @@ impl<B: Backend> Registered for Slot<B> {
         let device = Device::with_options(self.open(context)?, options)?;
         self.info.get_or_init(|| device.info().clone());
         Ok(device)
+    }
+
+    fn native(&self) -> Native {
+        Native::of::<B>()
     }
 
     fn check_device(&self, device: &Device) -> Step {

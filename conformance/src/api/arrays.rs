@@ -1,6 +1,8 @@
 //! Arrays of every type, size, stride and layout arrive as the right device bytes, and come back.
 
-use tensorferry_core::{ArrayMut, ArrayRef, Complex, Layout, Literal, TransferOptions, bf16, f16};
+use tensorferry_core::{
+    ArrayMut, ArrayRef, Complex, ElementType, Layout, Literal, TransferOptions, bf16, f16,
+};
 
 use super::cases;
 use super::expect::{downloads, has_bytes, holds, refused, same, same_bytes};
@@ -17,13 +19,10 @@ cases! {
     V2 Once mismatched_calls_are_refused,
 }
 
-const TYPES: &str = "pred s1 s2 s4 s8 s16 s32 s64 u1 u2 u4 u8 u16 u32 u64 f16 bf16 f32 f64 c64 c128 \
-                     f8e5m2 f8e4m3 f8e4m3fn f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz f8e3m4 f8e8m0fnu \
-                     f6e2m3fn f6e3m2fn f4e2m1fn";
-
 fn every_element_type_round_trips(rig: &Rig) -> Step {
     let device = rig.open()?;
-    for (tag, element) in (0..).zip(TYPES.split_whitespace()) {
+    let types = ElementType::ALL.iter().filter(|&&element| element != ElementType::String);
+    for (tag, element) in (0..).zip(types) {
         for dims in ["", "3", "5,5"] {
             let (buffer, value) = rig.put(&device, tag, &format!("{element}[{dims}]"))?;
             holds(&buffer, &value)?;
@@ -157,7 +156,7 @@ fn known_values_have_known_bytes(rig: &Rig) -> Step {
     let nibbles = Literal::from_bytes(Vec::from_iter(0..=8u8), array("u4[9]")?)?;
     has_bytes(&*device.upload(&nibbles)?, &[0x10, 0x32, 0x54, 0x76, 0x08])?;
     let signed = Vec::from_iter(-4..=4i8);
-    let s4 = ArrayRef::new(&signed, [3, 3])?.with_element_type(array("s4[]")?.element_type())?;
+    let s4 = ArrayRef::new(&signed, [3, 3])?.with_element_type(ElementType::S4)?;
     let buffer = device.upload(s4)?;
     has_bytes(&buffer, &[0xDC, 0xFE, 0x10, 0x32, 0x04])?;
     same("s4 values", buffer.to_vec()?, signed)?;

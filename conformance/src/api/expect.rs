@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::panic::Location;
 
-use tensorferry_core::{Buffer, BufferRef, Error, Event, Literal, Region, Result};
+use tensorferry_core::{Buffer, BufferRef, Device, Error, Event, Literal, Region, Result};
 
 use super::values::{PLAIN, PLANTED, laid_out, mask};
 use crate::bytes::expect_bytes;
@@ -106,6 +106,15 @@ pub(crate) fn has_tables(buffer: &Buffer) -> Step {
         }
     }
     has_bytes(buffer, &table).map_err(|stop| stop.under("V7"))
+}
+
+/// Once all work has ended, no pool of `device` has anything in use.
+#[track_caller]
+pub(crate) fn nothing_in_use(device: &Device) -> Step {
+    device.synchronize()?;
+    let stats = device.stats();
+    let in_use = [stats.memory, stats.pinned, stats.staging, stats.host].map(|pool| pool.in_use);
+    same("the use of device, pinned, staging and host memory", in_use, [0; 4])
 }
 
 /// `event`, which stands for `what`, has not completed.

@@ -7,14 +7,28 @@ pub(crate) mod rig;
 pub(crate) mod values;
 
 mod arrays;
+mod big;
+mod completion;
+mod failures;
+mod fillers;
+mod handles;
+mod kernels;
+mod managers;
+mod native;
+mod order;
+mod pinned;
+mod pools;
 mod routes;
+mod slices;
 mod tuples;
+mod writes;
 
 use std::sync::Arc;
 
 use crate::job::{Context, Job};
 use crate::target::Registered;
 use crate::verdict::Step;
+pub(crate) use native::Native;
 use rig::{Rig, Setup};
 
 /// How often a case runs for one device.
@@ -51,8 +65,23 @@ macro_rules! cases {
 }
 pub(crate) use cases;
 
-const SUBJECTS: &[(&str, &[Case])] =
-    &[("arrays", arrays::CASES), ("tuples", tuples::CASES), ("routes", routes::CASES)];
+const SUBJECTS: &[(&str, &[Case])] = &[
+    ("arrays", arrays::CASES),
+    ("tuples", tuples::CASES),
+    ("managers", managers::CASES),
+    ("handles", handles::CASES),
+    ("routes", routes::CASES),
+    ("writes", writes::CASES),
+    ("slices", slices::CASES),
+    ("pinned", pinned::CASES),
+    ("fillers", fillers::CASES),
+    ("order", order::CASES),
+    ("failures", failures::CASES),
+    ("completion", completion::CASES),
+    ("kernels", kernels::CASES),
+    ("pools", pools::CASES),
+    ("big", big::CASES),
+];
 
 /// The cases for `device`. `all` is every device of the suite.
 pub(crate) fn jobs(device: &Arc<dyn Registered>, all: &[Arc<dyn Registered>]) -> Vec<Job> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tensorferry_core::{Device, DeviceInfo, DeviceKind, DeviceOptions, TiledTransferManager};
 
-use super::Case;
+use super::{Case, Native};
 use crate::job::Context;
 use crate::lock;
 use crate::target::Registered;
@@ -129,6 +129,10 @@ impl<'a> Rig<'a> {
             slot.id() != self.ends[0].id() && slot.info(self.context).is_ok()
         };
         std::iter::once(self.ends[0]).chain(others.filter(is_there)).collect()
+    }
+
+    pub(super) fn native(&self) -> Native {
+        self.ends[0].native()
     }
 
     pub(crate) fn seed(&self) -> u64 {

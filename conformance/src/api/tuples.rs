@@ -5,7 +5,10 @@ use std::sync::Arc;
 use tensorferry_core::{Buffer, Literal, LiteralRef, StreamId, TransferOptions};
 
 use super::cases;
-use super::expect::{address, downloads, has_tables, holds, poisoned, refused, same, waits};
+use super::expect::{
+    address, downloads, has_tables, holds, nothing_in_use, poisoned, refused, same, same_value,
+    waits,
+};
 use super::rig::{Rig, Setup, addresses, is_host};
 use super::values::{MIXED, failed, shape};
 use crate::verdict::{Step, ensure};
@@ -55,12 +58,11 @@ fn a_tuple_shares_its_children(rig: &Rig) -> Step {
     same("an element's address", address(&*tuple.element(2)?)?, address(&big)?)?;
     same("an inner table's address", address(&*tuple.element(1)?)?, address(&inner)?)?;
     drop((big, inner));
-    let _reuse = rig.put(&device, 3, "u8[100000]")?;
+    let usurper = rig.put(&device, 3, "u8[100000]")?;
     has_tables(&tuple)?;
     downloads(&tuple, &Literal::tuple([big_value.clone(), inner_value, big_value])?)?;
-    drop((tuple, _reuse));
-    device.synchronize()?;
-    same("the memory in use at the end", device.stats().memory.in_use, 0)
+    drop((tuple, usurper));
+    nothing_in_use(&device)
 }
 
 fn users_wait_for_the_table_and_every_child(rig: &Rig) -> Step {
@@ -75,7 +77,7 @@ fn users_wait_for_the_table_and_every_child(rig: &Rig) -> Step {
     waits("its download", download.event())?;
     filler.write(0, &late_value)?;
     let value = Literal::tuple([there_value, late_value])?;
-    super::expect::same_value("the download", &download.wait()?, &value)?;
+    same_value("the download", &download.wait()?, &value)?;
 
     let hold = device.hold([StreamId::upload(1)])?;
     let tuple =

@@ -1,7 +1,8 @@
 //! Values to move, and the bytes that they must become, worked out one element at a time.
 
 use tensorferry_core::{
-    ArrayShape, Buffer, Device, ElementType, Error, Literal, Shape, TransferOptions,
+    ArrayShape, Buffer, BufferMut, Device, ElementType, Error, Literal, Shape, StreamId,
+    TransferOptions,
 };
 
 use super::rig::Rig;
@@ -29,6 +30,18 @@ pub(super) fn array(text: &str) -> Step<ArrayShape> {
 #[track_caller]
 pub(super) fn to_shape(text: &str) -> Step<TransferOptions> {
     Ok(TransferOptions::new().shape(shape(text)?))
+}
+
+/// The options that pick `stream`.
+pub(super) fn on(stream: StreamId) -> TransferOptions {
+    TransferOptions::new().stream(stream)
+}
+
+/// A writable vector that has been given `bytes`.
+pub(super) fn writable(device: &Device, bytes: &[u8]) -> Step<BufferMut> {
+    let mut buffer = device.zeros(&Shape::array(ElementType::U8, [bytes.len() as u64])?)?;
+    buffer.write(bytes)?.wait()?;
+    Ok(buffer)
 }
 
 /// The bits of a host byte that belong to its element.
