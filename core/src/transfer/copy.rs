@@ -48,6 +48,7 @@ impl fmt::Display for Route {
 pub(super) struct Ends {
     pub(super) may_share: bool,
     pub(super) same_bytes: bool,
+    pub(super) has_bytes: bool,
     /// Whether any of the source, and any of the destination, is pinned host memory.
     pub(super) pinned: [bool; 2],
 }
@@ -81,6 +82,10 @@ impl<'a> Trip<'a> {
             Route::Local => (!same).then_some("they are different devices"),
             Route::Peer if same => Some("they are the same device"),
             Route::Peer if ends.pinned != [false; 2] => Some("one end is in host memory"),
+            // Proving a link takes memory and time, which a copy of nothing must not.
+            Route::Peer if !ends.has_bytes => {
+                options.route.is_none().then_some("there is nothing to move")
+            }
             Route::Peer => (!from.is_linked_to(to)).then_some("there is no working peer link"),
         };
         let route = match options.route {
@@ -158,6 +163,7 @@ impl Engine {
         };
         let ends = Ends {
             may_share: may_share && equal,
+            has_bytes: device_shape.leaves().any(|leaf| leaf.byte_size() > 0),
             same_bytes: equal
                 || value.device_shape.leaves().zip(device_shape.leaves()).all(same_bytes),
             pinned: [&value.device_shape, device_shape].map(|shape| shape.leaves().any(is_pinned)),

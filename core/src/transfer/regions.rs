@@ -142,11 +142,9 @@ pub(crate) unsafe fn copy_regions(
                 leaf.memory().is_some_and(|memory| memory.space() == MemorySpace::PINNED_HOST)
             };
             let pinned = [sources, destinations].map(|leaves| leaves.iter().any(is_pinned));
-            (
-                Trip::new(from, to, Ends { may_share: false, same_bytes: true, pinned }, options)?
-                    .job(),
-                to,
-            )
+            let has_bytes = regions.iter().any(|region| region.len > 0);
+            let ends = Ends { may_share: false, same_bytes: true, has_bytes, pinned };
+            (Trip::new(from, to, ends, options)?.job(), to)
         }
         (Side::Buffer(from, _), _) => (one_way("download", from, StreamKind::Download)?, from),
         (_, Side::Buffer(to, _)) => (one_way("upload", to, StreamKind::Upload)?, to),
