@@ -28,6 +28,11 @@ fn main() -> ExitCode {
         .with_target(hooked(Target::new("vulkan", rig::open), !rig::layer_fails_on_host_signals()))
         .with_target(hooked(Target::new("vulkan-adopted", adopt), true));
     let mut trials = suite.trials();
+    // Several timelines change nothing for one stream, or for what the host writes directly.
+    trials.retain(|trial| {
+        let has = |part| trial.name().contains(part);
+        !(has("vulkan-adopted:") && (has("::single_") || has("::multi_direct")))
+    });
     trials
         .extend(interop::trials().into_iter().chain(process::trials()).chain(validation::trials()));
     let mut arguments = Arguments::from_args();
