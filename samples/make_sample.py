@@ -22,9 +22,7 @@ def main() -> None:
         "head.scale": (ramp(10) / 3).astype(np.float64),
         "step": np.array(1000, dtype=np.int64),
     }
-    metadata = {
-        "description": "A sample for tensorferry: counting numbers, not a trained model"
-    }
+    metadata = {"description": "A sample for tensorferry: counting numbers, not a trained model"}
     save_file(tensors, Path(__file__).with_name("tiny.safetensors"), metadata)
 
 

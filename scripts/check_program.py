@@ -26,9 +26,7 @@ HOST_ROUTE = ["--via", "cpu:0,cpu:1", "--route", "host"]
 MERGE = -1
 """Stands for `*` in a tile."""
 
-SUB_BYTE_TYPES = {f"{sign}{bits}": bits for sign in "su" for bits in (1, 2, 4)} | {
-    "f4e2m1fn": 4
-}
+SUB_BYTE_TYPES = {f"{sign}{bits}": bits for sign in "su" for bits in (1, 2, 4)} | {"f4e2m1fn": 4}
 WHOLE_TYPES = [
     *(f"{sign}{bits}" for sign in "su" for bits in (8, 16, 32, 64)),
     *("pred", "f16", "bf16", "f32", "f64", "c64", "c128"),
@@ -67,9 +65,7 @@ class Layout:
             return [*major, rng.choice([1, 2, 4, 5, 128])]
 
         tiles = [tile() for _ in range(rng.choice([0, 1, 1, 2]))]
-        return Layout(
-            rng.sample(range(rank), rank), tiles, rng.choice([1, 1, 1, 7, 64])
-        )
+        return Layout(rng.sample(range(rank), rank), tiles, rng.choice([1, 1, 1, 7, 64]))
 
     def text(self, more: str = "") -> str:
         """The text form, with the attributes in `more` after its own."""
@@ -97,9 +93,7 @@ class Layout:
             array = array.reshape(outer + split)
             axes = list(range(array.ndim))
             first = len(outer)
-            array = array.transpose(
-                axes[:first] + axes[first::2] + axes[first + 1 :: 2]
-            )
+            array = array.transpose(axes[:first] + axes[first::2] + axes[first + 1 :: 2])
         return np.pad(array.ravel(), (0, -array.size % self.tail))
 
 
@@ -150,9 +144,7 @@ def check_layouts(program: Path, folder: Path, rng: random.Random, count: int) -
         data = rng.randbytes(math.prod(dims) * dtype.itemsize)
         array = np.frombuffer(data, dtype).reshape(dims)
         layout = Layout.generate(rng, len(dims))
-        np.save(
-            folder / "array.npy", array.copy(order="F") if rng.random() < 0.3 else array
-        )
+        np.save(folder / "array.npy", array.copy(order="F") if rng.random() < 0.3 else array)
         check_raw_bytes(program, folder / "array.npy", array, layout, layout.text())
 
         index = [rng.randrange(dim) for dim in dims]
@@ -175,9 +167,7 @@ def metadata(path: Path) -> dict[str, str] | None:
 def check_model(program: Path, folder: Path, model: str) -> None:
     source = Path(hf_hub_download(model, "model.safetensors"))
     output = folder / "out.safetensors"
-    report = run(
-        program, "copy", source, output, "--layout", "column-major", *HOST_ROUTE
-    )
+    report = run(program, "copy", source, output, "--layout", "column-major", *HOST_ROUTE)
 
     before, after = load_file(source), load_file(output)
     expect("the metadata", metadata(output), metadata(source))
@@ -200,22 +190,16 @@ def check_model(program: Path, folder: Path, model: str) -> None:
     check_raw_bytes(program, single, before[name], Layout([0, 1], []), "column-major")
     tiled = Layout([0, 1], [[8, 128]])
     check_raw_bytes(program, single, before[name], tiled, tiled.text())
-    print(
-        f"ok: {model}: {len(before)} tensors, {size} bytes a hop, raw bytes of {name}"
-    )
+    print(f"ok: {model}: {len(before)} tensors, {size} bytes a hop, raw bytes of {name}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "program", type=Path, help="the path of the tensorferry program"
-    )
+    parser.add_argument("program", type=Path, help="the path of the tensorferry program")
     parser.add_argument(
         "--model", action="append", help=f"may be repeated (default: {SMALLEST_MODEL})"
     )
-    parser.add_argument(
-        "--cases", type=int, default=300, help="generated cases of each kind"
-    )
+    parser.add_argument("--cases", type=int, default=300, help="generated cases of each kind")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 

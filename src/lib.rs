@@ -30,6 +30,8 @@
 //! `checkpoint` adds safetensors and `.npy` files, and `ndarray` adds that crate's arrays.
 
 pub mod interop;
+#[cfg(all(doctest, feature = "checkpoint", feature = "cpu", feature = "cuda", feature = "sim"))]
+mod manual;
 mod registry;
 
 pub use registry::{Inventory, Unavailable, devices, open, open_default, open_with, register};
