@@ -109,7 +109,7 @@ pub(super) fn plan_between(src: &ArrayShape, dst: &ArrayShape) -> Result<Option<
     if src.same_bytes(dst) {
         return Ok(None);
     }
-    Plan::new(&Geometry::of(src), &Geometry::of(dst)).map(Some)
+    Ok(Some(Plan::new(&Geometry::of(src), &Geometry::of(dst))?).filter(|plan| !plan.is_copy()))
 }
 
 impl End<'_> {
