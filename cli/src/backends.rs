@@ -17,7 +17,6 @@ pub(crate) trait Task {
 }
 
 /// Runs `task` with the backend called `name`.
-#[allow(unused_variables, reason = "a build may have no backend at all")]
 pub(crate) fn dispatch<T: Task>(name: &str, task: T) -> Result<T::Output> {
     match name {
         #[cfg(feature = "cpu")]

@@ -68,9 +68,8 @@ impl Row {
         if self.outcome != Outcome::Failed || self.rule.is_none() {
             return None;
         }
-        // A case between two devices has the second in its name.
-        let used = ids.iter().filter(|id| **id == self.device || self.case.contains(*id));
-        let devices: String = used.map(|id| format!(" --device {id}")).collect();
+        // A case may use any other device of the run as well.
+        let devices: String = ids.iter().map(|id| format!(" --device {id}")).collect();
         let Self { device, case, .. } = self;
         let (seed, big) = (arguments.seed, if arguments.big { " --big" } else { "" });
         Some(format!(

@@ -1,5 +1,16 @@
 //! The `tensorferry` program: reads the arguments, runs one command and sets the exit status.
 
+#![cfg_attr(
+    not(any(
+        feature = "cpu",
+        feature = "cuda",
+        feature = "vulkan",
+        feature = "wgpu",
+        feature = "sim"
+    )),
+    allow(unused, reason = "with no backend, nothing calls the code that is generic over one")
+)]
+
 mod backends;
 mod bench;
 mod conformance;

@@ -64,9 +64,12 @@ fn a_failed_case_prints_the_command_that_replays_it() {
         assert!(utf8(&run.get_output().stderr).contains("cases failed"));
         utf8(&run.get_output().stdout)
     };
-    let text = fail("conformance --device sim:1 --filter ::events:: --seed 5");
+    let text = fail("conformance --device sim:1,cpu --filter sim:1::events:: --seed 5");
     let replay = text.lines().find_map(|line| line.strip_prefix("  replay: tensorferry ")).unwrap();
-    assert!(replay.starts_with("conformance --device sim:1 --filter 'sim:1::events::"), "{replay}");
+    assert!(
+        replay.starts_with("conformance --device sim:1 --device cpu:0 --filter 'sim:1::events::"),
+        "{replay}"
+    );
     let report = folder.json(&replay.replace('\'', ""));
     assert_eq!(report["seed"], 5);
     let case = &rows(&report["results"], &["case"])[0];
