@@ -66,6 +66,18 @@ pub(super) struct State {
     pub(super) kept: Vec<Box<dyn Send>>,
 }
 
+impl Shared {
+    /// Whether it was unfinished at a `fork`, and this is the child, where nothing will finish it.
+    /// It then counts as failed, so that no poll, callback or join waits for it.
+    fn is_orphan(&self) -> bool {
+        self.stage.load(Ordering::Acquire) < SUCCEEDED && self.generation != process_generation()
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if self.is_orphan() { Err(super::hardware::forked("the event's device")) } else { Ok(()) }
+    }
+}
+
 impl Event {
     /// An event that has already succeeded.
     pub const fn ready() -> Self {
@@ -125,7 +137,8 @@ impl Event {
 
     /// The error, once the event has completed with one.
     pub(crate) fn failure(&self) -> Option<Error> {
-        self.0.as_ref().filter(|_| self.stage() == FAILED)?.state.lock().error.clone()
+        let shared = self.0.as_ref().filter(|_| self.stage() == FAILED)?;
+        shared.check_process().err().or_else(|| shared.state.lock().error.clone())
     }
 
     /// Tells events apart while they are alive.
@@ -134,17 +147,16 @@ impl Event {
     }
 
     fn stage(&self) -> u8 {
-        self.0.as_ref().map_or(SUCCEEDED, |shared| shared.stage.load(Ordering::Acquire))
+        self.0.as_ref().map_or(SUCCEEDED, |shared| {
+            if shared.is_orphan() { FAILED } else { shared.stage.load(Ordering::Acquire) }
+        })
     }
 
     /// Blocks until `stage` or `deadline`. It fails only in the child of a `fork`.
     pub(crate) fn wait_for(&self, stage: Stage, deadline: Option<Instant>) -> Result<()> {
         let Some(shared) = &self.0 else { return Ok(()) };
         if spin_until(|| self.reached(stage) || expired(deadline)) {
-            return Ok(());
-        }
-        if shared.generation != process_generation() {
-            return Err(super::hardware::forked("the event's device"));
+            return shared.check_process();
         }
         let mut state = shared.state.lock();
         while !self.reached(stage) && !expired(deadline) {
@@ -170,9 +182,6 @@ impl Event {
 
     pub(crate) fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
         if let Some(shared) = self.0.as_ref().filter(|_| !self.is_complete()) {
-            if shared.generation != process_generation() {
-                return Poll::Ready(self.wait());
-            }
             let waker = context.waker().clone();
             let mut state = shared.state.lock();
             if !self.is_complete() {
