@@ -53,7 +53,7 @@ impl Job {
 
     /// A thread cannot be stopped, so one that hangs is left behind with all that it holds.
     fn run_in_time(&self, context: Context) -> Step {
-        let limit = context.options.time_limit();
+        let limit = context.options.time_limit(self.subject);
         let (sender, receiver) = mpsc::channel();
         let body = self.body.clone();
         let thread = std::thread::Builder::new()

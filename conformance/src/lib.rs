@@ -17,6 +17,7 @@
 //! | `TENSORFERRY_REQUIRE=vulkan,cuda:1` | These backends or devices must be there: their absence fails instead of skipping |
 //! | `TENSORFERRY_TIMEOUT=60` | Seconds after which a case has hung |
 //! | `TENSORFERRY_SEED=0` | Chooses the data and the random cases |
+//! | `TENSORFERRY_PROGRAMS=100` | How many random programs each device gets |
 //! | `TENSORFERRY_BIG=1` | Also runs the cases that need gigabytes |
 
 mod api;

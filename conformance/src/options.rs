@@ -4,12 +4,16 @@ use std::time::Duration;
 
 use tensorferry_core::{Error, Result};
 
+/// How many random programs a device gets, unless it is told otherwise.
+const PROGRAMS: u64 = 100;
+
 /// The settings of one run of a [`Suite`](crate::Suite).
 #[derive(Debug, Clone)]
 pub struct RunOptions {
     filter: Option<String>,
     required: Vec<String>,
     pub(crate) seed: u64,
+    pub(crate) programs: u64,
     pub(crate) big: bool,
     pub(crate) timeout: Duration,
 }
@@ -17,7 +21,14 @@ pub struct RunOptions {
 impl Default for RunOptions {
     fn default() -> Self {
         let timeout = Duration::from_secs(60);
-        Self { filter: None, required: Vec::new(), seed: 0, big: false, timeout }
+        Self {
+            filter: None,
+            required: Vec::new(),
+            seed: 0,
+            programs: PROGRAMS,
+            big: false,
+            timeout,
+        }
     }
 }
 
@@ -32,6 +43,10 @@ impl RunOptions {
         }
         if let Some(seed) = variable("TENSORFERRY_SEED", "a whole number", |t| t.parse().ok())? {
             options.seed = seed;
+        }
+        let count = |text: &str| text.parse().ok().filter(|&count| count > 0);
+        if let Some(count) = variable("TENSORFERRY_PROGRAMS", "a positive whole number", count)? {
+            options.programs = count;
         }
         let flag = |text: &str| ["0", "1"].contains(&text).then_some(text == "1");
         options.big = variable("TENSORFERRY_BIG", "0 or 1", flag)?.unwrap_or(false);
@@ -93,7 +108,12 @@ impl RunOptions {
         self.filter.as_ref().is_none_or(|filter| name.contains(filter) || filter == rule)
     }
 
-    pub(crate) fn time_limit(&self) -> Duration {
+    pub(crate) fn time_limit(&self, subject: &str) -> Duration {
+        if subject == "random" {
+            // Each program has a limit of its own as well.
+            let shares = self.programs.div_ceil(PROGRAMS).try_into().unwrap_or(u32::MAX);
+            return self.timeout.saturating_mul(shares).saturating_mul(2);
+        }
         self.timeout.saturating_mul(if self.big { 10 } else { 1 })
     }
 }

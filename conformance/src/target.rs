@@ -9,6 +9,7 @@ use tensorferry_core::{Device, DeviceInfo, DeviceOptions, Error, Result};
 
 use crate::api::Native;
 use crate::job::{Context, Job};
+use crate::random::{Staller, staller};
 use crate::verdict::{Step, Stop, ensure};
 
 type StreamHook<B, T> = Box<dyn Fn(&B, &mut <B as Backend>::Stream) -> Result<T> + Send + Sync>;
@@ -132,6 +133,9 @@ pub(crate) trait Registered: Any + Send + Sync {
 
     /// The calls that need the backend's type.
     fn native(&self) -> Native;
+
+    /// The author's gate, if there is one, for the streams of a [`Device`].
+    fn staller(&self) -> Option<Staller>;
 }
 
 /// One device of a target.
@@ -205,6 +209,10 @@ impl<B: Backend> Registered for Slot<B> {
 
     fn native(&self) -> Native {
         Native::of::<B>()
+    }
+
+    fn staller(&self) -> Option<Staller> {
+        staller(&self.target)
     }
 
     fn check_device(&self, device: &Device) -> Step {

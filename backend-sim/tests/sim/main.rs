@@ -5,5 +5,6 @@ mod detection;
 mod every_call;
 mod harness;
 mod kernels;
+mod random;
 mod scenarios;
 mod support;

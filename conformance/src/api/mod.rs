@@ -80,6 +80,7 @@ const SUBJECTS: &[(&str, &[Case])] = &[
     ("completion", completion::CASES),
     ("kernels", kernels::CASES),
     ("pools", pools::CASES),
+    ("random", crate::random::CASES),
     ("big", big::CASES),
 ];
 

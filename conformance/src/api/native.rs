@@ -23,7 +23,7 @@ impl Native {
         Self { copy_then: copy_then::<B>, adopt: adopt::<B>, extents: extents::<B> }
     }
 
-    pub(super) fn copy(self, launch: Launch<'_>) -> Result<Event> {
+    pub(crate) fn copy(self, launch: Launch<'_>) -> Result<Event> {
         (self.copy_then)(launch, &|_| Ok(()))
     }
 }

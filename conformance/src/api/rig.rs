@@ -92,6 +92,12 @@ impl<'a> Rig<'a> {
         opened.iter().try_for_each(|(slot, device)| slot.check_device(device))
     }
 
+    /// Runs the author's check on each device so far, and keeps it open.
+    pub(crate) fn check(&self) -> Step {
+        let opened = lock(&self.opened).clone();
+        opened.iter().try_for_each(|(slot, device)| slot.check_device(device))
+    }
+
     /// Opens `slot`, and keeps a handle until [`Self::close`].
     pub(crate) fn open_slot(
         &self,
@@ -122,7 +128,6 @@ impl<'a> Rig<'a> {
     }
 
     /// The case's device, and then each other device of the suite that is there.
-    #[allow(dead_code, reason = "for cases over several devices")]
     pub(crate) fn slots(&self) -> Vec<&'a dyn Registered> {
         let others = self.all.iter().map(|slot| &**slot);
         let is_there = |slot: &&dyn Registered| {

@@ -90,7 +90,7 @@ impl Rig<'_> {
 /// The words of [`planted`].
 pub(super) const PLANTED: &str = "a planted failure";
 
-pub(super) fn planted() -> Error {
+pub(crate) fn planted() -> Error {
     Error::other(PLANTED)
 }
 

@@ -20,4 +20,21 @@ impl Random {
     pub(crate) fn below(&mut self, bound: usize) -> usize {
         (self.next() % bound as u64) as usize
     }
+
+    pub(super) fn one_in(&mut self, times: usize) -> bool {
+        self.below(times) == 0
+    }
+
+    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// A part of `0..size`. It is often the whole, and empty only if that is.
+    pub(super) fn range(&mut self, size: usize) -> std::ops::Range<usize> {
+        if size == 0 || self.one_in(4) {
+            return 0..size;
+        }
+        let (a, b) = (self.below(size), self.below(size));
+        a.min(b)..a.max(b) + 1
+    }
 }
