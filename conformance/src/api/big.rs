@@ -4,6 +4,7 @@ use tensorferry_core::{ArrayRef, BufferRef, ElementType, Region, Shape};
 
 use super::cases;
 use super::expect::{refused, same_bytes};
+use super::handles::donate;
 use super::rig::Rig;
 use super::values::PLAIN;
 use crate::verdict::Step;
@@ -42,7 +43,7 @@ fn an_array_past_32_bits_keeps_every_byte(rig: &Rig) -> Step {
         buffer.read_regions(&mut row, &[Region::new(index * ROW, 0, ROW)], &PLAIN)?;
         same_bytes(&format!("row {index}"), &row, &data[index as usize..][..row.len()])?;
     }
-    let mut buffer = super::handles::donate(buffer.reshape([LEN])?)?;
+    let mut buffer = donate(buffer)?;
     buffer.write_bytes((1 << 32) + 5000, &[0xFF; 8])?;
     buffer.copy_within(&[Region::new((1 << 32) + 5000, (1 << 31) + 5000, 8)], &PLAIN)?;
     let moved = buffer.read_bytes((1 << 31) + 5000..(1 << 31) + 5008)?.wait()?;

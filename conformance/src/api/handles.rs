@@ -46,7 +46,8 @@ fn donation_needs_the_only_claim(rig: &Rig) -> Step {
     // Above a megabyte, no device has to move it first.
     let (mut buffer, value) = rig.put(&device, 0, "u32[300000]")?;
     let home = address(&buffer)?;
-    let sharers: [(&str, fn(&Buffer) -> Step<Box<dyn Send>>); 6] = [
+    type Share = fn(&Buffer) -> Step<Box<dyn Send>>;
+    let sharers: [(&str, Share); 6] = [
         ("a clone", |buffer| Ok(Box::new(buffer.clone()))),
         ("a tuple", |buffer| Ok(Box::new(buffer.device().tuple([buffer])?))),
         ("a reshape", |buffer| Ok(Box::new(buffer.reshape([2, 150_000])?))),

@@ -59,7 +59,10 @@ fn kernels_are_ordered_with_transfers(rig: &Rig) -> Step {
     let tuple = device.tuple([input.freeze(), output.freeze()])?;
     let table = if device.info().has_addresses() { 16 } else { 0 };
     let tables = std::cell::RefCell::new(Vec::new());
-    let note = |lengths: &[u64]| Ok(tables.borrow_mut().extend(lengths));
+    let note = |lengths: &[u64]| {
+        tables.borrow_mut().extend(lengths);
+        Ok(())
+    };
     (native.copy_then)(device.launch().read(&tuple), &note)?.wait()?;
     same("the lengths of the tables that a kernel got", tables.into_inner(), vec![table])
 }

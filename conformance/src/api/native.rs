@@ -7,6 +7,9 @@ use tensorferry_core::{ArrayShape, BufferMut, Device, Error, Event, Launch, Loan
 /// Runs at the end of a launch, and is told the lengths of the tuple tables.
 type Then<'a> = &'a dyn Fn(&[u64]) -> Result<()>;
 
+/// Addresses, where there are any, and lengths.
+type Extents = Vec<(Option<u64>, u64)>;
+
 /// Calls of [`native`] with one backend's type filled in.
 #[derive(Clone, Copy)]
 pub(crate) struct Native {
@@ -14,8 +17,8 @@ pub(crate) struct Native {
     pub(super) copy_then: fn(Launch<'_>, Then<'_>) -> Result<Event>,
     /// Adopts new memory of the backend's, at an offset into it. It must be written before it is read.
     pub(super) adopt: fn(&Device, ArrayShape, Event) -> Result<BufferMut>,
-    /// The address, if there is one, and the length of each array of a loan.
-    pub(super) extents: fn(&Loan) -> Result<Vec<(Option<u64>, u64)>>,
+    /// Where each array of a loan lies.
+    pub(super) extents: fn(&Loan) -> Result<Extents>,
 }
 
 impl Native {
@@ -61,7 +64,7 @@ fn adopt<B: Backend>(device: &Device, shape: ArrayShape, ready: Event) -> Result
     unsafe { native::adopt_memory::<B>(device, memory, offset, shape, ready) }
 }
 
-fn extents<B: Backend>(loan: &Loan) -> Result<Vec<(Option<u64>, u64)>> {
+fn extents<B: Backend>(loan: &Loan) -> Result<Extents> {
     let backend = backend::<B>(loan.device())?;
     native::with_extents::<B, _>(loan, |arrays, _| {
         let describe = |array: &native::Extent<'_, B>| {

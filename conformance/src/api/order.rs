@@ -108,7 +108,7 @@ fn a_chain_over_every_stream_keeps_its_order(rig: &Rig) -> Step {
         b.copy_from(&a, &whole, &pick(1))?;
         a.fill_with(0xFFu8, &pick(2))?;
         let copy = b.duplicate_with(&pick(3))?;
-        b.write_with(&data[..].iter().map(|byte| !byte).collect::<Vec<_>>(), &pick(4))?;
+        b.write_with(data.iter().map(|byte| !byte).collect::<Vec<_>>(), &pick(4))?;
         reads.push((copy.download_with(&pick(5))?, data));
     }
     for (read, data) in reads {
@@ -190,7 +190,7 @@ fn work_ends_after_every_handle_is_gone(rig: &Rig) -> Step {
     let hold = device.hold(device.streams())?;
     let (buffer, value) = rig.put(&device, 0, MIXED)?;
     let download = device.tuple([buffer.duplicate()?])?.copy_to(&other)?.download()?;
-    let weak = device.downgrade();
+    let (weak, all_work) = (device.downgrade(), device.barrier());
     same("an upgraded handle", weak.upgrade().as_ref(), Some(&device))?;
     drop((buffer, device, other));
     drop(hold);
@@ -199,6 +199,7 @@ fn work_ends_after_every_handle_is_gone(rig: &Rig) -> Step {
         &download.wait()?,
         &Literal::tuple([value])?,
     )?;
+    all_work.wait()?;
     ensure!(weak.upgrade().is_none(), "a device with no handles and no work is still open");
     Ok(())
 }
