@@ -37,7 +37,10 @@ impl Default for Tracker {
 
 impl Tracker {
     /// Adds the writes of `range` to `deps`, as results that are needed.
-    pub(crate) fn writes(&self, range: Range<u64>, deps: &mut Deps) {
+    pub(crate) fn writes(&mut self, range: Range<u64>, deps: &mut Deps) {
+        if let Self::Writable(ranges) = self {
+            ranges.tidy(&range);
+        }
         self.overlapping(range).for_each(|uses| deps.needs(&uses.write));
     }
 
@@ -52,6 +55,7 @@ impl Tracker {
             Self::Frozen(reads) => return reads.push(event),
             Self::Writable(ranges) => ranges,
         };
+        ranges.tidy(&range);
         ranges.isolate(&range);
         let mut at = range.start;
         while at < range.end {
@@ -110,6 +114,17 @@ impl Tracker {
 }
 
 impl Uses {
+    fn is_finished(&self) -> bool {
+        self.write.succeeded() && self.reads.pending().next().is_none()
+    }
+
+    /// Whether one entry can stand for both.
+    fn is_like(&self, other: &Self) -> bool {
+        let write = |uses: &Self| if uses.write.succeeded() { 0 } else { uses.write.key() };
+        write(self) == write(other)
+            && self.reads.pending().map(Event::key).eq(other.reads.pending().map(Event::key))
+    }
+
     fn precede(&self, deps: &mut Deps) {
         deps.after(&self.write);
         self.reads.pending().for_each(|read| deps.after(read));
@@ -117,21 +132,87 @@ impl Uses {
 }
 
 impl Ranges {
+    /// Drops the finished ranges that start in `range`, and joins neighbours that no longer differ.
+    /// Otherwise every read of the whole would pay for a burst of small writes that is long over.
+    fn tidy(&mut self, range: &Range<u64>) {
+        let mut spent = Vec::new();
+        let mut last: Option<&mut Uses> = None;
+        for (&start, uses) in self.uses.range_mut(range.clone()) {
+            match &mut last {
+                Some(last) if last.end == start && last.is_like(uses) => last.end = uses.end,
+                _ if uses.is_finished() => {}
+                _ => {
+                    last = Some(uses);
+                    continue;
+                }
+            }
+            spent.push(start);
+        }
+        spent.iter().for_each(|start| _ = self.uses.remove(start));
+    }
+
     /// Splits ranges so that each lies wholly inside `range` or wholly outside.
     fn isolate(&mut self, range: &Range<u64>) {
         if self.uses.len() >= self.sweep_at {
-            self.uses
-                .retain(|_, uses| !uses.write.succeeded() || uses.reads.pending().next().is_some());
+            self.uses.retain(|_, uses| !uses.is_finished());
             self.sweep_at = 2 * self.uses.len() + 16;
         }
         for cut in [range.start, range.end] {
             if let Some((_, uses)) = self.uses.range_mut(..cut).next_back()
                 && uses.end > cut
             {
+                uses.reads.prune();
                 let rest = uses.clone();
                 uses.end = cut;
                 self.uses.insert(cut, rest);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stream::{Cause, Stage, Ticket};
+
+    fn count(tracker: &Tracker) -> usize {
+        tracker.overlapping(0..u64::MAX).count()
+    }
+
+    /// Every other byte of 2,000 has a write, which is pending while the ticket lives.
+    fn after_a_burst() -> (Tracker, Ticket) {
+        let (mut tracker, burst) = (Tracker::default(), Ticket::new(Cause::Transfer));
+        tracker.thaw(2000, Event::ready());
+        for start in (0..2000).step_by(2) {
+            tracker.write(start..start + 1, &burst.event(), &mut Deps::default());
+        }
+        (tracker, burst)
+    }
+
+    #[test]
+    fn reads_that_overlap_in_time_do_not_keep_old_writes_apart() {
+        let (mut tracker, burst) = after_a_burst();
+        let [first, second] = [(); 2].map(|()| Ticket::new(Cause::Transfer));
+        tracker.read(0..2000, &first.event(), &mut Deps::default());
+        drop(burst);
+        tracker.read(0..2000, &second.event(), &mut Deps::default());
+        assert_eq!(count(&tracker), 1);
+        let mut deps = Deps::default();
+        tracker.write(1999..2000, &Event::ready(), &mut deps);
+        drop(second);
+        assert!(!deps.reached(Stage::Complete));
+        drop(first);
+        assert!(deps.reached(Stage::Complete));
+    }
+
+    #[test]
+    fn asking_for_the_writes_forgets_the_good_ones_alone() {
+        for (outcome, left) in [(Ok(()), 0), (Err(crate::Error::invalid("no")), 1000)] {
+            let (mut tracker, burst) = after_a_burst();
+            burst.report(outcome);
+            drop(burst);
+            tracker.writes(0..2000, &mut Deps::default());
+            assert_eq!(count(&tracker), left);
         }
     }
 }

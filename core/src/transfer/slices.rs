@@ -118,11 +118,6 @@ impl<'a> Window<'a> {
             (start..start + len, run * len)
         })
     }
-
-    fn overlaps(&self, other: &Self) -> bool {
-        let meet = |(a, b): (&Range<u64>, &Range<u64>)| a.start.max(b.start) < a.end.min(b.end);
-        self.slice.ranges.iter().zip(&other.slice.ranges).all(meet)
-    }
 }
 
 fn host_end(job: &mut Job, memory: &Arc<Allocation>, offset: u64) -> End<'static> {
@@ -242,30 +237,25 @@ impl Engine {
                 return Err(Error::mismatch(&window.shape, array.shape()));
             }
             let Some(memory) = window.memory() else { continue };
+            // A tiled or packed leaf has its bytes elsewhere, but its slices overlap where these do.
+            ranges.extend(window.runs().map(|(run, _)| (slice.leaf, run, true)));
             if window.has_runs() {
-                ranges.extend(window.runs().map(|(run, _)| (slice.leaf, run, true)));
                 let (source, packed) = self.arranged(array, &window.packed()?, false)?;
                 by_runs.push((window, memory, source, packed));
                 continue;
             }
-            let (_, _, patches): &mut (_, _, Vec<(Window<'_>, _, _, _)>) =
-                match by_copy.entry(slice.leaf) {
-                    std::collections::btree_map::Entry::Occupied(entry) => entry.into_mut(),
-                    std::collections::btree_map::Entry::Vacant(entry) => {
-                        entry.insert((memory, self.row_major_copy(window.array)?, Vec::new()))
-                    }
-                };
-            if patches.iter().any(|(other, ..)| window.overlaps(other)) {
-                return Err(Error::invalid(format!(
-                    "{slice:?} overlaps another slice that is written"
-                )));
-            }
+            let (_, _, patches): &mut (_, _, Vec<_>) = match by_copy.entry(slice.leaf) {
+                std::collections::btree_map::Entry::Occupied(entry) => entry.into_mut(),
+                std::collections::btree_map::Entry::Vacant(entry) => {
+                    entry.insert((memory, self.row_major_copy(window.array)?, Vec::new()))
+                }
+            };
             let (geometry, offset) = window.in_row_major()?;
             let plan = Plan::new(&Geometry::of(&window.shape), &geometry)?;
             let (_, patch) = self.arranged(array, &window.shape, true)?;
-            patches.push((window, patch, plan, offset));
+            patches.push((patch, plan, offset));
         }
-        check_disjoint(ranges)?;
+        check_disjoint(ranges).map_err(|_| Error::invalid("slices that are written overlap"))?;
         let job = || self.write_job("upload", value, options);
         let (mut direct, mut fetch, mut patch, mut send) = (job(), job(), job(), job());
         direct.borrows = Borrows::Source;
@@ -281,7 +271,7 @@ impl Engine {
             self.fetch_leaf(&mut fetch, memory, &copy.memory, copy.fetch);
             for (source, plan, offset) in patches
                 .into_iter()
-                .filter_map(|(_, source, plan, offset)| Some((source?, plan, offset)))
+                .filter_map(|(source, plan, offset)| Some((source?, plan, offset)))
             {
                 let (src, dst) =
                     (host_end(&mut patch, &source, 0), host_end(&mut patch, &copy.memory, offset));
