@@ -2,6 +2,8 @@
 
 use std::any::Any;
 use std::fmt::Display;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -96,7 +98,7 @@ pub enum Error {
     #[non_exhaustive]
     TimedOut { timeout: Duration },
 
-    /// A kernel, a byte source or a backend panicked.
+    /// A kernel, a byte source, a transfer manager or a backend panicked.
     #[error("panicked: {message}")]
     #[non_exhaustive]
     Panicked { message: String },
@@ -174,8 +176,8 @@ impl Error {
 
     /// Runs code that is not ours, and turns its panic into an error.
     pub(crate) fn catch<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(code))
-            .unwrap_or_else(|payload| Err(Self::panicked(&*payload)))
+        catch_unwind(AssertUnwindSafe(code))
+            .unwrap_or_else(|payload| Err(Self::panicked(&**Quiet::new(payload))))
     }
 
     fn panicked(payload: &(dyn Any + Send)) -> Self {
@@ -185,8 +187,57 @@ impl Error {
     }
 }
 
+/// Runs code that may reach a user's, on a path that must go on whatever that does. The panic hook
+/// has reported a panic, and there is nobody else to tell.
+pub(crate) fn quietly(code: impl FnOnce()) {
+    let Err(payload) = catch_unwind(AssertUnwindSafe(code)) else { return };
+    // A payload can panic when it is dropped, and so could the next.
+    _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+}
+
+/// A user's value, whose `Drop` may panic. Unguarded, two of those in one list abort the process.
+pub(crate) struct Quiet<T>(ManuallyDrop<T>);
+
+impl<T> Quiet<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T> std::ops::Deref for Quiet<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Quiet<T> {
+    fn drop(&mut self) {
+        // SAFETY: the value is not used again.
+        quietly(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+    }
+}
+
 impl From<std::convert::Infallible> for Error {
     fn from(never: std::convert::Infallible) -> Self {
         match never {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_that_panics_when_dropped_is_caught_too() {
+        struct Payload;
+        impl Drop for Payload {
+            fn drop(&mut self) {
+                std::panic::panic_any(Payload);
+            }
+        }
+        let result = Error::catch::<()>(|| std::panic::panic_any(Payload));
+        assert!(matches!(result, Err(Error::Panicked { .. })));
     }
 }

@@ -5,6 +5,7 @@ mod detection;
 mod every_call;
 mod harness;
 mod kernels;
+mod misuse;
 mod random;
 mod scenarios;
 mod support;

@@ -172,8 +172,8 @@ pub fn with_events<B: Backend, T>(
     let mut deps = Deps::default();
     deps.needs(event);
     deps.check_filled()?;
-    deps.wait_for(Stage::Submitted)?;
-    let fences = deps.fences_on(device.0.hardware.key)?;
+    deps.wait_for(Stage::Submitted);
+    let fences = deps.fences_on(device.0.hardware.key);
     deps.check()?;
     Ok(access(&fences.iter().map(|fence| typed(&fence.raw)).collect::<Vec<_>>()))
 }

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::task::{Context, Poll, ready};
 
 use super::Device;
+use crate::error::quietly;
 use crate::memory::Share;
 use crate::stream::Event;
 use crate::transfer::Side;
@@ -53,6 +54,7 @@ impl Device {
 
     /// Pins the bytes of `owner`, such as a `Vec<u8>`, where they are. This is slow, and pays for
     /// memory that is used many times. `owner` is dropped with the last page, or on an error.
+    /// A transfer may have the last page, so that `Drop` must not wait for a device.
     pub fn pin(&self, owner: impl AsMut<[u8]> + Send + 'static) -> Result<PinnedBuffer> {
         /// Owns a box without asserting that nothing else points into it.
         struct Owner<T>(NonNull<T>);
@@ -61,7 +63,7 @@ impl Device {
         impl<T> Drop for Owner<T> {
             fn drop(&mut self) {
                 // SAFETY: the pointer came from a box, and every borrow of the bytes has ended.
-                drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+                quietly(|| drop(unsafe { Box::from_raw(self.0.as_ptr()) }));
             }
         }
         let mut owner = Owner(NonNull::from(Box::leak(Box::new(owner))));

@@ -9,6 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::element::is_normal;
 use super::view::{View, check_length, retyped};
 use super::{ArrayRef, Element, check_element};
+use crate::error::Quiet;
 use crate::shape::{ArrayShape, ElementType, Layout, Shape};
 use crate::{Error, Result};
 
@@ -75,12 +76,14 @@ impl Literal {
 
     /// Takes the bytes of any owner, such as a file mapping, without copying. They are exactly
     /// those of `shape`, as in [`ArrayRef::from_bytes`].
+    ///
+    /// A transfer may be the last to let go of `owner`, so its `Drop` must not wait for a device.
     pub fn from_bytes(
         owner: impl AsRef<[u8]> + Send + Sync + 'static,
         shape: ArrayShape,
     ) -> Result<Self> {
-        let owner = Arc::new(owner);
-        let View { start, shape, .. } = View::of_bytes((*owner).as_ref(), shape)?;
+        let owner = Arc::new(Quiet::new(owner));
+        let View { start, shape, .. } = View::of_bytes((**owner).as_ref(), shape)?;
         // SAFETY: the owner is asked once, after its last move, and is not touched again until it
         // is dropped. So the borrow that it gave lasts that long.
         Ok(unsafe { Self::from_raw(shape, start, owner) })

@@ -3,9 +3,9 @@
 //! Whenever a callback is waiting, one thread is free or starting, so one that blocks delays no other.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
+use crate::error::quietly;
 use crate::sync::{Condvar, Mutex, MutexGuard, expired, process_generation};
 
 type Callback = Box<dyn FnOnce() + Send>;
@@ -67,8 +67,7 @@ fn serve(linger: Duration) {
         state.free -= 1;
         let Some(callback) = state.waiting.pop_front() else { return };
         ensure_a_thread(state);
-        // The panic hook has reported it, and there is nobody else to tell.
-        _ = catch_unwind(AssertUnwindSafe(callback));
+        quietly(callback);
         state = STATE.lock();
         state.free += 1;
     }

@@ -62,8 +62,8 @@ impl Deps {
         self.0.iter().all(|dep| dep.event.reached(stage))
     }
 
-    pub(crate) fn wait_for(&self, stage: Stage) -> Result<()> {
-        self.0.iter().try_for_each(|dep| dep.event.wait_for(stage, None))
+    pub(crate) fn wait_for(&self, stage: Stage) {
+        self.0.iter().for_each(|dep| dep.event.wait_for(stage, None));
     }
 
     /// The first error so far among the events whose result is read.
@@ -120,31 +120,33 @@ impl Deps {
     }
 
     /// The fences for a stream of `device` to wait for. Work elsewhere is waited for here.
-    pub(crate) fn fences_on(&self, device: u64) -> Result<Vec<Arc<Fence>>> {
+    pub(crate) fn fences_on(&self, device: u64) -> Vec<Arc<Fence>> {
         for Dep { event, .. } in &self.0 {
             let foreign = |shared: &Arc<super::event::Shared>| {
                 shared.state.lock().fences.iter().any(|fence| fence.device != device)
             };
             if event.0.as_ref().is_some_and(foreign) {
-                event.wait_for(Stage::Complete, None)?;
+                event.wait_for(Stage::Complete, None);
             }
         }
-        Ok(self.fences())
+        self.fences()
     }
 
     /// Finds, however far back, an event short of `stage` that has one of `causes`.
     pub(crate) fn find(&self, causes: &[Cause], stage: Stage) -> Option<Event> {
-        let mut stack: Vec<Event> = self.0.iter().map(|dep| dep.event.clone()).collect();
         // Holds the events as well, so that no key is used again during the search.
         let mut seen = std::collections::HashMap::new();
-        while let Some(event) = stack.pop() {
+        let mut stack: Vec<(Event, &Event)> =
+            self.0.iter().map(|dep| (dep.event.clone(), &dep.event)).collect();
+        while let Some((event, root)) = stack.pop() {
             let Some(shared) = event.0.as_ref().filter(|_| !event.reached(stage)) else { continue };
             let cause = shared.cause.load(Ordering::Acquire);
             if causes.iter().any(|&wanted| wanted as u8 == cause) {
+                root.add_shortcut(&event);
                 return Some(event);
             }
             if seen.insert(event.key(), event.clone()).is_none() {
-                stack.extend(shared.state.lock().waits_for.iter().cloned());
+                stack.extend(shared.state.lock().waits_for.iter().map(|next| (next.clone(), root)));
             }
         }
         None
@@ -182,6 +184,17 @@ impl Deps {
     }
 }
 
+impl Event {
+    /// Notes that this event waits for `far`, so that the next search need not walk the chain between.
+    fn add_shortcut(&self, far: &Event) {
+        let Some(shared) = self.0.as_ref().filter(|_| self.key() != far.key()) else { return };
+        let waits_for = &mut shared.state.lock().waits_for;
+        if !self.is_complete() && waits_for.last().is_none_or(|last| last.key() != far.key()) {
+            waits_for.push(far.clone());
+        }
+    }
+}
+
 /// A growing list of events that forgets the complete ones, at constant cost for each entry.
 #[derive(Default, Clone)]
 pub(crate) struct EventList(SmallVec<[Event; 2]>);
@@ -198,7 +211,37 @@ impl EventList {
         self.0.push(event.clone());
     }
 
+    /// Forgets the complete events now.
+    pub(crate) fn prune(&mut self) {
+        self.0.retain(|event| !event.is_complete());
+        self.0.shrink_to_fit();
+    }
+
     pub(crate) fn pending(&self) -> impl Iterator<Item = &Event> {
         self.0.iter().filter(|event| !event.is_complete())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_chain_is_searched_once() {
+        let hold = Ticket::new(Cause::User);
+        let mut deps = Deps::default();
+        deps.needs(&hold.event());
+        for _ in 0..10 {
+            let ticket = Ticket::new(Cause::Transfer);
+            std::mem::take(&mut deps).bind(&ticket);
+            deps.needs(&ticket.event());
+        }
+        for _ in 0..2 {
+            let found = deps.find(&[Cause::User], Stage::Complete);
+            assert_eq!(found.map(|event| event.key()), Some(hold.event().key()));
+        }
+        let state = deps.0[0].event.0.as_ref().unwrap().state.lock();
+        let keys: Vec<_> = state.waits_for.iter().map(Event::key).collect();
+        assert_eq!(keys[1..], [hold.event().key()]);
     }
 }

@@ -1,11 +1,13 @@
 //! The side of an event that waits.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::{Deps, Fence, callback};
+use crate::error::Quiet;
 use crate::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use crate::sync::{Condvar, Mutex, expired, process_generation, spin_until};
 use crate::{Error, Result};
@@ -56,26 +58,15 @@ pub(super) struct Shared {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub(super) error: Option<Error>,
+    pub(super) error: Option<Quiet<Error>>,
     pub(super) fences: Vec<Arc<Fence>>,
     pub(super) waits_for: Vec<Event>,
     pub(super) on_submitted: Vec<Continuation>,
     pub(super) on_complete: Vec<Continuation>,
-    pub(super) wakers: Vec<Waker>,
+    /// By their two addresses, so that polling again adds none and costs no search.
+    pub(super) wakers: BTreeMap<(usize, usize), Waker>,
     pub(super) has_sleepers: bool,
     pub(super) kept: Vec<Box<dyn Send>>,
-}
-
-impl Shared {
-    /// Whether it was unfinished at a `fork`, and this is the child, where nothing will finish it.
-    /// It then counts as failed, so that no poll, callback or join waits for it.
-    fn is_orphan(&self) -> bool {
-        self.stage.load(Ordering::Acquire) < SUCCEEDED && self.generation != process_generation()
-    }
-
-    fn check_process(&self) -> Result<()> {
-        if self.is_orphan() { Err(super::hardware::forked("the event's device")) } else { Ok(()) }
-    }
 }
 
 impl Event {
@@ -110,13 +101,13 @@ impl Event {
 
     /// Blocks until it completes.
     pub fn wait(&self) -> Result<()> {
-        self.wait_for(Stage::Complete, None)?;
+        self.wait_for(Stage::Complete, None);
         self.failure().map_or(Ok(()), Err)
     }
 
     /// Blocks until it completes, or returns [`Error::TimedOut`] and leaves the work running.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        self.wait_for(Stage::Complete, Instant::now().checked_add(timeout))?;
+        self.wait_for(Stage::Complete, Instant::now().checked_add(timeout));
         self.result().unwrap_or(Err(Error::TimedOut { timeout }))
     }
 
@@ -138,7 +129,10 @@ impl Event {
     /// The error, once the event has completed with one.
     pub(crate) fn failure(&self) -> Option<Error> {
         let shared = self.0.as_ref().filter(|_| self.stage() == FAILED)?;
-        shared.check_process().err().or_else(|| shared.state.lock().error.clone())
+        if shared.stage.load(Ordering::Acquire) != FAILED {
+            return Some(super::hardware::forked("the event's device"));
+        }
+        shared.state.lock().error.as_deref().cloned()
     }
 
     /// Tells events apart while they are alive.
@@ -147,28 +141,30 @@ impl Event {
     }
 
     fn stage(&self) -> u8 {
-        self.0.as_ref().map_or(SUCCEEDED, |shared| {
-            if shared.is_orphan() { FAILED } else { shared.stage.load(Ordering::Acquire) }
-        })
+        let Some(shared) = &self.0 else { return SUCCEEDED };
+        match shared.stage.load(Ordering::Acquire) {
+            // The child of a `fork` has none of the threads that would complete it.
+            ..SUCCEEDED if shared.generation != process_generation() => FAILED,
+            stage => stage,
+        }
     }
 
-    /// Blocks until `stage` or `deadline`. It fails only in the child of a `fork`.
-    pub(crate) fn wait_for(&self, stage: Stage, deadline: Option<Instant>) -> Result<()> {
-        let Some(shared) = &self.0 else { return Ok(()) };
+    /// Blocks until `stage` or `deadline`.
+    pub(crate) fn wait_for(&self, stage: Stage, deadline: Option<Instant>) {
+        let Some(shared) = &self.0 else { return };
         if spin_until(|| self.reached(stage) || expired(deadline)) {
-            return shared.check_process();
+            return;
         }
         let mut state = shared.state.lock();
         while !self.reached(stage) && !expired(deadline) {
             state.has_sleepers = true;
             state = shared.changed.wait(state, deadline);
         }
-        Ok(())
     }
 
     /// Runs our own short `next` at `stage`: now, if the event is there already.
     pub(crate) fn when(&self, stage: Stage, next: impl FnOnce() + Send + 'static) {
-        if let Some(shared) = &self.0 {
+        if let Some(shared) = self.0.as_ref().filter(|_| !self.reached(stage)) {
             let mut state = shared.state.lock();
             if !self.reached(stage) {
                 return match stage {
@@ -183,11 +179,11 @@ impl Event {
     pub(crate) fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
         if let Some(shared) = self.0.as_ref().filter(|_| !self.is_complete()) {
             let waker = context.waker().clone();
+            let key = (waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr());
             let mut state = shared.state.lock();
             if !self.is_complete() {
-                if !state.wakers.iter().any(|known| known.will_wake(&waker)) {
-                    state.wakers.push(waker);
-                }
+                let _replaced = state.wakers.insert(key, waker);
+                drop(state);
                 return Poll::Pending;
             }
         }

@@ -84,6 +84,15 @@ impl Hardware {
         result
     }
 
+    /// As [`Self::observe`], for a peer's call or a kernel's launch, whose error may tell of another
+    /// device's loss. A loss of this one under another name shows again in the next call.
+    pub(crate) fn observe_own<T>(&self, result: Result<T>) -> Result<T> {
+        match &result {
+            Err(Error::DeviceLost { device, .. }) if device != self.info.id() => result,
+            _ => self.observe(result),
+        }
+    }
+
     /// Blocks until `fence` has completed.
     pub(crate) fn synchronize(&self, fence: &Fence) -> Result<()> {
         // Some drivers report success for work that was lost with the device.

@@ -97,7 +97,8 @@ impl Stream {
                 return (None, self.hardware.observe(Err(error)));
             }
         };
-        ENQUEUEING.set(true);
+        // Proving a peer link submits to other streams from inside a launch.
+        let outer = ENQUEUEING.replace(true);
         let mut result = Error::catch(|| {
             for fence in after.iter().filter(|fence| fence.stream != self.key) {
                 // SAFETY: a fence exists only once recorded, and callers pass this device's alone.
@@ -105,7 +106,7 @@ impl Stream {
             }
             enqueue(raw)
         });
-        ENQUEUEING.set(false);
+        ENQUEUEING.set(outer);
         let mut recorded = driver.record(raw);
         for _ in 1..RECORD_ATTEMPTS {
             let Err(error) = &recorded else { break };
@@ -117,7 +118,7 @@ impl Stream {
         }
         let position = self.submissions.fetch_add(1, Ordering::Relaxed);
         drop(slot);
-        let result = self.hardware.observe(result);
+        let result = self.hardware.observe_own(result);
         match recorded {
             Ok(raw) => (
                 Some(Arc::new(Fence {

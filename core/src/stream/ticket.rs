@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use super::event::{Continuation, FAILED, SUCCEEDED, Shared};
 use super::{Cause, Event, Fence, Stage};
+use crate::Result;
+use crate::error::{Quiet, quietly};
 use crate::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use crate::sync::{Condvar, Mutex, process_generation};
-use crate::{Error, Result};
 
 /// A share in some unfinished work. The event completes when the last ticket is dropped, so no path
 /// can forget to complete it, and none can complete it while another is still at work.
@@ -37,7 +38,7 @@ impl Ticket {
 
     /// Makes the event fail, unless `result` is good. The first error stands.
     pub(crate) fn report(&self, result: Result<()>) {
-        let Err(error) = result else { return };
+        let Err(error) = result.map_err(Quiet::new) else { return };
         let mut state = self.0.state.lock();
         if state.error.is_none() {
             state.error = Some(error);
@@ -47,7 +48,7 @@ impl Ticket {
     /// Gives up this ticket, and keeps `value` until just before the event completes.
     pub(crate) fn finish_keeping(self, value: impl Send + 'static) {
         if self.0.tickets.load(Ordering::Acquire) == 1 {
-            drop_quietly(value);
+            quietly(|| drop(value));
         } else {
             self.0.state.lock().kept.push(Box::new(value));
         }
@@ -92,7 +93,7 @@ impl Drop for Ticket {
             // Whoever sees the event complete must find the memory already released.
             let used = (take(&mut state.kept), take(&mut state.fences));
             drop(state);
-            drop_quietly(used);
+            quietly(|| drop(used));
             state = self.0.state.lock();
         }
         let outcome = if state.error.is_some() { FAILED } else { SUCCEEDED };
@@ -105,21 +106,8 @@ impl Drop for Ticket {
             self.0.changed.notify_all();
         }
         run_flat(next);
-        for waker in wakers {
-            _ = Error::catch(|| {
-                waker.wake();
-                Ok(())
-            });
-        }
+        wakers.into_values().for_each(|waker| quietly(|| waker.wake()));
     }
-}
-
-/// Drops what may include a user's owner of bytes, whose `Drop` may panic.
-fn drop_quietly<T>(value: T) {
-    _ = Error::catch(|| {
-        drop(value);
-        Ok(())
-    });
 }
 
 /// Runs continuations, and those that they set off, without recursion: a chain of dependent work can
@@ -140,12 +128,12 @@ fn run_flat(continuations: Vec<Continuation>) {
         Ok(true) => {
             while let Some(next) = WAITING.with_borrow_mut(|waiting| waiting.as_mut()?.pop_front())
             {
-                next();
+                quietly(next);
             }
             WAITING.set(None);
         }
         Ok(false) => {}
         // The thread is ending, and its locals are gone.
-        Err(_) => continuations.into_iter().for_each(|next| next()),
+        Err(_) => continuations.into_iter().for_each(quietly),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::error::quietly;
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Condvar, Mutex, spin_until};
 
@@ -74,7 +75,7 @@ impl Queue {
             let Some(task) = state.tasks.pop_front() else { return };
             self.news.store(state.closed || !state.tasks.is_empty(), Ordering::Release);
             drop(state);
-            task();
+            quietly(task);
         }
     }
 
@@ -84,7 +85,7 @@ impl Queue {
             let mut state = self.state.lock();
             let Some(task) = state.tasks.pop_front() else { return state.started = false };
             drop(state);
-            task();
+            quietly(task);
         }
     }
 }

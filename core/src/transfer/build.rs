@@ -8,6 +8,7 @@ use super::job::{Choice, Job};
 use super::work::End;
 use super::{Engine, Route, TransferOptions};
 use crate::backend::StreamKind;
+use crate::literal::zeroed_vec;
 use crate::memory::{Allocation, Content, Request, ShapedBuffer, Share, Tuple};
 use crate::shape::{ElementType, MemorySpace, Shape};
 use crate::stream::Event;
@@ -147,7 +148,7 @@ impl Engine {
             Shape::Array(array) => {
                 let (pool, len) = (self.pool(array.layout().memory_space())?, array.byte_size());
                 if len > 0 && arrays != Arrays::Shared {
-                    let reserve = self.options.manager.byte_size(shape);
+                    let reserve = self.node_size(shape)?;
                     if reserve < len {
                         return Err(Error::mismatch(
                             format_args!("the transfer manager to give {array} {len} bytes"),
@@ -169,9 +170,13 @@ impl Engine {
         Ok(())
     }
 
+    fn node_size(&self, device_shape: &Shape) -> Result<u64> {
+        Error::catch(|| Ok(self.options.manager.byte_size(device_shape)))
+    }
+
     pub(super) fn table_request(&self, tuple: &Shape) -> Result<Option<Request<'_>>> {
         let has_table = self.hardware.info.has_addresses() && tuple.node_count() > 1;
-        let len = if has_table { self.options.manager.byte_size(tuple) } else { 0 };
+        let len = if has_table { self.node_size(tuple)? } else { 0 };
         let pool = self.pool(MemorySpace::DEVICE)?;
         Ok((len > 0).then_some(Request { pool, len, reserve: len }))
     }
@@ -182,21 +187,23 @@ impl Engine {
         job: &mut Job,
         table: &Arc<Allocation>,
         elements: &[ShapedBuffer],
-    ) {
+    ) -> Result<()> {
         let address = |element: &ShapedBuffer| {
             element.memory().and_then(|memory| memory.address()).unwrap_or(0)
         };
-        let mut bytes = vec![0; table.len() as usize];
-        self.options
-            .manager
-            .encode_table(&elements.iter().map(address).collect::<Vec<_>>(), &mut bytes);
-        let bytes = Arc::<[u8]>::from(bytes);
+        let addresses: Vec<_> = elements.iter().map(address).collect();
+        let mut bytes = zeroed_vec::<u8>(table.len())?;
+        Error::catch(|| {
+            self.options.manager.encode_table(&addresses, &mut bytes);
+            Ok(())
+        })?;
         job.work.copy(
             End::Host(bytes.as_ptr().cast_mut()),
             End::Memory(self, table, 0),
             table.len(),
         );
         job.work.keep(bytes);
+        Ok(())
     }
 }
 
@@ -227,11 +234,10 @@ impl Builder<'_> {
                     .table_request(device_shape)?
                     .and_then(|_| self.memory.next())
                     .map(Share::new);
-                let table_written = table.as_ref().map_or(Event::ready(), |table| {
+                let table_written = table.as_ref().map_or(Ok(Event::ready()), |table| {
                     let job = job_for(self.tables.as_mut().unwrap_or(&mut self.leaves), table);
-                    self.engine.write_table(job, table, &elements);
-                    job.event.clone()
-                });
+                    self.engine.write_table(job, table, &elements).map(|()| job.event.clone())
+                })?;
                 let tuple = Tuple { table, table_written, elements };
                 let defined = tuple.defined();
                 (Content::Tuple(Arc::new(tuple)), defined)

@@ -10,7 +10,7 @@ use super::{DeviceOptions, Hints, TransferOptions};
 use crate::backend::{Backend, DeviceKind, Direction};
 use crate::memory::{Allocation, Block, Pool, PoolStats, Request, Slab, Staging, Supplier};
 use crate::shape::{ArrayShape, ElementType, MemorySpace, Shape};
-use crate::stream::{Deps, Event, EventList, Hardware, Streams};
+use crate::stream::{Cause, Deps, Event, EventList, Hardware, Streams, Ticket};
 use crate::sync::Mutex;
 use crate::{Error, Result};
 
@@ -158,9 +158,20 @@ impl Engine {
 
     /// An event for the end, good or bad, of all work so far.
     pub(crate) fn barrier(&self) -> Event {
+        let mut outstanding = self.outstanding.lock();
+        if outstanding.pending().next().is_none() {
+            *outstanding = EventList::default();
+            return Event::ready();
+        }
+        // The barrier stands in for the work from now on, so the next one does not list it again.
+        let (work, ticket) = (std::mem::take(&mut *outstanding), Ticket::new(Cause::Transfer));
+        let event = ticket.event();
+        outstanding.push(&event);
+        drop(outstanding);
         let mut deps = Deps::default();
-        self.outstanding.lock().pending().for_each(|event| deps.after(event));
-        deps.join()
+        work.pending().for_each(|event| deps.after(event));
+        deps.complete(ticket);
+        event
     }
 
     pub(super) fn pool(&self, space: MemorySpace) -> Result<&Arc<Pool>> {
@@ -238,7 +249,7 @@ impl Engine {
                 array.with_layout(layout)
             }
             Some(layout) => array.with_layout(layout.with_memory_space(hints.memory_space)),
-            None => match self.options.manager.device_shape(array, &hints)? {
+            None => match Error::catch(|| self.options.manager.device_shape(array, &hints))? {
                 chosen if chosen.same_elements(array) => Ok(chosen),
                 chosen => Err(Error::mismatch(
                     format_args!("the transfer manager to lay out {array}"),

@@ -45,6 +45,9 @@ pub(super) struct Job {
     pub(super) deps: Deps,
     pub(super) event: Event,
     pub(super) borrows: Borrows,
+    /// Whether the user sees the destination even after a failure. The job then starts only on
+    /// complete inputs: one that is merely submitted may yet fail, and leave stale bytes to copy.
+    pub(super) is_exposed: bool,
     /// The stream that uploads, when it is on another device than the one that reads.
     pub(super) writer: Option<Choice>,
     reader: Choice,
@@ -68,6 +71,7 @@ impl Job {
             deps: Deps::default(),
             event: ticket.event(),
             borrows: Borrows::Nothing,
+            is_exposed: false,
             writer: None,
             reader,
             ticket,
@@ -100,8 +104,10 @@ impl Job {
             self.deps.complete(self.ticket);
             return event;
         }
-        let early =
-            self.reader.picked.is_some() && self.writer.is_none() && self.work.is_device_only();
+        let early = self.reader.picked.is_some()
+            && !self.is_exposed
+            && self.writer.is_none()
+            && self.work.is_device_only();
         for Choice { engine, kind, picked } in
             [Some(&mut self.reader), self.writer.as_mut()].into_iter().flatten()
         {
@@ -134,8 +140,7 @@ impl Job {
             None => deps.when(Stage::Complete, move |deps| self.dispatch(deps, false)),
         }
         if borrows == Borrows::Destination {
-            // This fails only in the child of a fork, where the job will never run.
-            _ = event.wait_for(Stage::Complete, None);
+            event.wait_for(Stage::Complete, None);
         }
         event
     }
@@ -171,11 +176,8 @@ impl Job {
     /// Frees the job from its borrowed source without waiting for anything that a user can delay.
     fn wait_or_set_aside(&mut self) {
         let blocker = self.deps.find(&[Cause::User, Cause::Unfilled], Stage::Complete);
-        if blocker.is_none()
-            && !Stream::is_enqueueing()
-            && self.deps.wait_for(Stage::Complete).is_ok()
-        {
-            return;
+        if blocker.is_none() && !Stream::is_enqueueing() {
+            return self.deps.wait_for(Stage::Complete);
         }
         // Naming it here ends the next search at once, however long the chain grows.
         blocker.inspect(|blocker| self.deps.after(blocker));
@@ -246,8 +248,8 @@ impl Running {
             Ok(fences) if fences.is_empty() => {}
             Ok(fences) => ticket.submit(fences),
             Err(error) => {
+                ticket.report(Err(error.clone()));
                 tracing::debug!(%error, "transfer failed");
-                ticket.report(Err(error));
             }
         }
         ticket.finish_keeping(self);

@@ -160,9 +160,8 @@ impl Kernel {
     /// Runs `body` here, once the operands are complete.
     pub(crate) fn run<T>(self, body: impl FnOnce(&Kernel) -> Result<T>) -> Result<T> {
         let (mut started, ticket, deps) = self.begin(true)?;
-        let result = deps
-            .wait_for(Stage::Complete)
-            .and_then(|()| started.call(&deps, |started| body(&started.kernel)));
+        deps.wait_for(Stage::Complete);
+        let result = started.call(&deps, |started| body(&started.kernel));
         ticket.report(result.as_ref().map(drop).map_err(Error::clone));
         ticket.finish_keeping(started);
         result
@@ -195,14 +194,13 @@ impl Kernel {
         self.check_reachable()?;
         let (mut started, ticket, deps) = self.begin(true)?;
         let event = ticket.event();
-        let fences = deps.wait_for(Stage::Submitted).and_then(|()| deps.fences_on(device));
+        deps.wait_for(Stage::Submitted);
+        let after = deps.fences_on(device);
         let mut called = false;
-        let result = fences.and_then(|after| {
-            started.call(&deps, |Started { kernel, stream, .. }| {
-                called = true;
-                Lane { engine: &kernel.engine, stream, ticket: &ticket }
-                    .submit(&after, |raw| enqueue(kernel, raw))
-            })
+        let result = started.call(&deps, |Started { kernel, stream, .. }| {
+            called = true;
+            Lane { engine: &kernel.engine, stream, ticket: &ticket }
+                .submit(&after, |raw| enqueue(kernel, raw))
         });
         match &result {
             Ok(fence) => ticket.submit(fence.iter().cloned().collect()),

@@ -21,7 +21,8 @@ impl Hints {
 /// Decides how values are laid out on a device. Any device can be opened with any manager.
 ///
 /// The three methods are pure. Allocating, transferring and writing tables are built on them once, as
-/// the methods of [`Device`](crate::Device), which check the answers: a wrong one is an error.
+/// the methods of [`Device`](crate::Device), which check the answers: a wrong one is an error, and
+/// so is a panic.
 pub trait TransferManager: Send + Sync + 'static {
     /// The device shape for an array whose caller named none. `host` has the default layout, and the
     /// result has the same element type and dimensions.

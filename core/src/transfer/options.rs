@@ -180,7 +180,7 @@ impl TransferOptions {
     /// from the destination, and any other from the device that reads or copies directly.
     ///
     /// A copy that the device does by itself is then queued there as soon as its inputs are, without
-    /// waiting on the host for them to complete.
+    /// waiting on the host for them to complete. A read into pinned pages does wait.
     pub fn stream(mut self, stream: StreamId) -> Self {
         self.stream = Some(stream);
         self

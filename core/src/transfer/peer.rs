@@ -20,7 +20,7 @@ impl Engine {
             return known;
         }
         let connected =
-            self.hardware.observe(self.hardware.driver.connect_peer(&*peer.hardware.driver));
+            self.hardware.observe_own(self.hardware.driver.connect_peer(&*peer.hardware.driver));
         match connected.and_then(|connected| Ok(connected && self.probe(peer)?)) {
             Ok(works) => *self.links.lock().entry(peer.hardware.key).or_insert(works),
             // This may pass, as a lack of memory does, so the next copy tries again.

@@ -157,6 +157,7 @@ pub(crate) unsafe fn copy_regions(
         regions = regions.len()
     )
     .entered();
+    job.is_exposed = matches!(dst, Side::Pinned(_));
     job.borrows = match (src, dst) {
         (Side::Borrowed(..), _) => Borrows::Source,
         (_, Side::Borrowed(..)) => Borrows::Destination,

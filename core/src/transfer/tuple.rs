@@ -24,12 +24,11 @@ impl Engine {
         let table = Allocation::many(self.table_request(&device_shape)?.as_slice(), 0, false)?
             .pop()
             .map(Share::new);
-        let table_written = table.as_ref().map_or(Event::ready(), |table| {
+        let table_written = table.as_ref().map_or(Ok(Event::ready()), |table| {
             let mut job = Job::new("tuple", Choice::new(self, StreamKind::Upload, options.stream));
             job.describe(&device_shape, None);
-            self.write_table(&mut job, table, &elements);
-            job.start()
-        });
+            self.write_table(&mut job, table, &elements).map(|()| job.start())
+        })?;
         let tuple = Tuple { table, table_written, elements };
         Ok(ShapedBuffer {
             shape,
