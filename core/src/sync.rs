@@ -1,17 +1,27 @@
 //! Locks without poisoning, brief spinning, and telling a forked child from its parent.
+//!
+//! With `--cfg tensorferry_loom`, the unit tests get `loom`'s versions of all this, and the modules
+//! named `models` run the real code under every schedule.
 
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
-pub(crate) use std::sync::{MutexGuard, atomic};
+#[cfg(all(test, tensorferry_loom))]
+use loom as system;
+#[cfg(not(all(test, tensorferry_loom)))]
+use std as system;
+
+/// `Arc` is for where the order of the drops decides something.
+pub(crate) use system::sync::{Arc, MutexGuard, atomic};
+pub(crate) use system::{thread, thread_local};
 
 /// A mutex that ignores poisoning: code under our locks leaves the data whole at every step.
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
+pub(crate) struct Mutex<T>(system::sync::Mutex<T>);
 
 impl<T> Mutex<T> {
-    pub(crate) const fn new(value: T) -> Self {
-        Self(std::sync::Mutex::new(value))
+    pub(crate) fn new(value: T) -> Self {
+        Self(system::sync::Mutex::new(value))
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
@@ -25,11 +35,11 @@ impl<T> Mutex<T> {
 
 /// The condition variable for [`Mutex`].
 #[derive(Debug, Default)]
-pub(crate) struct Condvar(std::sync::Condvar);
+pub(crate) struct Condvar(system::sync::Condvar);
 
 impl Condvar {
-    pub(crate) const fn new() -> Self {
-        Self(std::sync::Condvar::new())
+    pub(crate) fn new() -> Self {
+        Self(system::sync::Condvar::new())
     }
 
     /// Sleeps until notified, or until `deadline` if there is one. It may also wake for no reason.
@@ -67,6 +77,10 @@ pub(crate) fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
     if ready() {
         return true;
     }
+    if cfg!(tensorferry_loom) {
+        // A model must take the same steps whatever the clock says.
+        return false;
+    }
     let start = Instant::now();
     while start.elapsed() < SPIN {
         // Yielding lets the thread that we wait for run, where cores are few.
@@ -92,4 +106,12 @@ pub(crate) fn process_generation() -> u32 {
         REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     }
     GENERATION.load(Relaxed)
+}
+
+/// Runs `scenario` under every schedule with up to three preemptions. A deadlock fails it.
+#[cfg(all(test, tensorferry_loom))]
+pub(crate) fn model(scenario: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(3);
+    builder.check(scenario);
 }

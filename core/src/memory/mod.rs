@@ -2,6 +2,8 @@
 
 mod allocation;
 mod arena;
+#[cfg(all(test, tensorferry_loom))]
+mod models;
 mod pool;
 mod shaped;
 mod slab;

@@ -3,6 +3,7 @@
 //! Whenever a callback is waiting, one thread is free or starting, so one that blocks delays no other.
 
 use std::collections::VecDeque;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use crate::error::quietly;
@@ -12,6 +13,7 @@ type Callback = Box<dyn FnOnce() + Send>;
 
 const LINGER: Duration = Duration::from_millis(200);
 
+#[derive(Default)]
 struct State {
     waiting: VecDeque<Callback>,
     /// Threads that are starting, or looking for a callback.
@@ -20,8 +22,8 @@ struct State {
 }
 
 /// Guards the queue. No other lock is taken under it.
-static STATE: Mutex<State> = Mutex::new(State { waiting: VecDeque::new(), free: 0, generation: 0 });
-static ARRIVED: Condvar = Condvar::new();
+static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
+static ARRIVED: LazyLock<Condvar> = LazyLock::new(Condvar::new);
 
 pub(super) fn run(callback: Callback) {
     let mut state = STATE.lock();

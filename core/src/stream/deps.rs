@@ -101,7 +101,7 @@ impl Deps {
         }
         let late = self.0.iter().filter(|dep| !dep.event.reached(stage));
         let late: SmallVec<[Event; 4]> = late.map(|dep| dep.event.clone()).collect();
-        let last = Arc::new(OnDrop(crate::sync::Mutex::new(Some(move || next(self)))));
+        let last = crate::sync::Arc::new(OnDrop(crate::sync::Mutex::new(Some(move || next(self)))));
         for event in late {
             let last = last.clone();
             event.when(stage, move || drop(last));

@@ -7,6 +7,8 @@ mod callback;
 mod deps;
 mod event;
 mod hardware;
+#[cfg(all(test, tensorferry_loom))]
+mod models;
 mod pending;
 mod queue;
 mod set;

@@ -113,7 +113,7 @@ impl Drop for Ticket {
 /// Runs continuations, and those that they set off, without recursion: a chain of dependent work can
 /// be longer than any stack.
 fn run_flat(continuations: Vec<Continuation>) {
-    thread_local!(static WAITING: RefCell<Option<VecDeque<Continuation>>> = const { RefCell::new(None) });
+    crate::sync::thread_local!(static WAITING: RefCell<Option<VecDeque<Continuation>>> = RefCell::default());
     if continuations.is_empty() {
         return;
     }
@@ -126,11 +126,12 @@ fn run_flat(continuations: Vec<Continuation>) {
     });
     match outermost {
         Ok(true) => {
-            while let Some(next) = WAITING.with_borrow_mut(|waiting| waiting.as_mut()?.pop_front())
+            while let Some(next) =
+                WAITING.with(|waiting| waiting.borrow_mut().as_mut()?.pop_front())
             {
                 quietly(next);
             }
-            WAITING.set(None);
+            WAITING.with(RefCell::take);
         }
         Ok(false) => {}
         // The thread is ending, and its locals are gone.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::error::quietly;
 use crate::sync::atomic::{AtomicBool, Ordering};
-use crate::sync::{Condvar, Mutex, spin_until};
+use crate::sync::{Condvar, Mutex, spin_until, thread};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -56,7 +56,7 @@ impl Sender {
         }
         let Some(name) = name else { return };
         let served = queue.clone();
-        if std::thread::Builder::new().name(name).spawn(move || served.serve()).is_err() {
+        if thread::Builder::new().name(name).spawn(move || served.serve()).is_err() {
             queue.drain();
         }
     }
