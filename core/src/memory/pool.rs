@@ -48,6 +48,9 @@ pub(crate) struct Pool {
     /// Each of these locks guards its own free memory, and no other lock is taken under one.
     small: [Shard; SHARDS],
     large: Mutex<Cache>,
+    /// Held from taking slabs out of the caches until the driver has them back, so that an allocation
+    /// that trims waits for them. It comes before the locks above, and only trimming takes it.
+    trimming: Mutex<()>,
     /// Guards how many dropped allocations are still held by queued work, and how many were freed.
     doomed: Mutex<(usize, u64)>,
     freed: Condvar,
@@ -100,6 +103,7 @@ impl Pool {
             slab_size: slab_size / alignment * alignment,
             small: Default::default(),
             large: Mutex::default(),
+            trimming: Mutex::default(),
             doomed: Mutex::default(),
             freed: Condvar::new(),
             in_use: AtomicU64::new(0),
@@ -181,6 +185,7 @@ impl Pool {
     /// Gives all cached memory back to the driver.
     pub(crate) fn trim(&self) {
         self.trim_large();
+        let _trimming = self.trimming.lock();
         for shard in &self.small {
             let empty = shard.0.lock().take_empty(self.slab_size);
             self.release(empty);
@@ -188,6 +193,7 @@ impl Pool {
     }
 
     fn trim_large(&self) {
+        let _trimming = self.trimming.lock();
         let cache = std::mem::take(&mut *self.large.lock());
         self.release(cache.slabs.into_values());
     }
