@@ -70,8 +70,9 @@ fn paged_cache(cpu: &Device) {
         .unwrap();
     let (mut swap, options) = (cpu.pinned(2048 * PAGE as usize).ok(), TransferOptions::new());
     let ours = || {
-        let (pages, evicted) = cache.read_pinned(swap.take().unwrap(), &evict, &options).wait();
-        let (pages, restored) = cache.write_pinned(pages, &restore, &options).wait();
+        let (pages, evicted) =
+            cache.read_pinned_regions(swap.take().unwrap(), &evict, &options).wait();
+        let (pages, restored) = cache.write_pinned_regions(pages, &restore, &options).wait();
         evicted.and(restored).unwrap();
         swap = Some(pages);
     };

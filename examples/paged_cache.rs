@@ -61,14 +61,14 @@ fn main() -> Result<()> {
         Region::new(page.start, slot, PAGE).src_leaf(layer)
     };
     let regions: Vec<Region> = pages(0).zip(slots()).map(evict).collect();
-    let (swap, outcome) = cache.read_pinned(swap, &regions, &options).wait();
+    let (swap, outcome) = cache.read_pinned_regions(swap, &regions, &options).wait();
     outcome?;
 
     let restore = |((layer, page), slot): ((usize, Range<u64>), u64)| {
         Region::new(slot, page.start, PAGE).dst_leaf(layer)
     };
     let regions: Vec<Region> = pages(2).zip(slots()).map(restore).collect();
-    let (_swap, outcome) = cache.write_pinned(swap, &regions, &options).wait();
+    let (_swap, outcome) = cache.write_pinned_regions(swap, &regions, &options).wait();
     outcome?;
 
     assert!(!kernel.is_complete(), "the pages moved without waiting for the kernel");

@@ -48,8 +48,8 @@ fn writes_and_kernels(a: &Device, _: &Device) -> Result<()> {
 fn pinned_memory(a: &Device, _: &Device) -> Result<()> {
     let (whole, options) = ([Region::new(0, 0, 8192)], TransferOptions::new());
     let mut buffer = a.zeros(&bytes(8192))?;
-    let sent = buffer.write_pinned(a.pin(pattern(3, 8192))?, &whole, &options);
-    let (page, result) = buffer.read_pinned(a.pinned(8192)?, &whole, &options).wait();
+    let sent = buffer.write_pinned_regions(a.pin(pattern(3, 8192))?, &whole, &options);
+    let (page, result) = buffer.read_pinned_regions(a.pinned(8192)?, &whole, &options).wait();
     result.and(sent.wait().1)?;
     assert!(*page == pattern(3, 8192));
     Ok(())

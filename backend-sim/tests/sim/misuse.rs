@@ -78,7 +78,7 @@ fn several_owners_that_panic_when_dropped_stop_nothing() {
         let pages = vec![sim.pin(Brittle(pattern(2, 4)))?, sim.pin(Brittle(pattern(6, 4)))?];
         let regions = [Region::new(0, 0, 4), Region::new(0, 4, 4).src_leaf(1)];
         let mut joined = sim.zeros(&bytes(8))?;
-        drop(joined.write_pinned(pages, &regions, &on(StreamId::upload(0))));
+        drop(joined.write_pinned_regions(pages, &regions, &on(StreamId::upload(0))));
         hold.release();
         assert_eq!(pair.element(1)?.to_vec::<u8>()?, pattern(1, 4));
         assert_eq!(joined.to_vec::<u8>()?, pattern(2, 8));
@@ -125,7 +125,7 @@ fn pinned_pages_never_get_the_remains_of_a_write_that_fails_late() {
         // Returns once the copy is on its stream.
         native::with_events::<SimBackend, _>(&sim, &broken.ready(), |_| ())?;
         let all = [Region::new(0, 0, LEN as u64)];
-        let read = broken.read_pinned(pages, &all, &on(StreamId::download(0)));
+        let read = broken.read_pinned_regions(pages, &all, &on(StreamId::download(0)));
         stall.release();
         let (pages, outcome) = read.wait();
         assert!(outcome.is_err());

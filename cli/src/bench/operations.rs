@@ -90,9 +90,9 @@ fn pinned(trial: &Trial<'_>, workload: &Workload) -> Result<Measurement> {
     pages.copy_from_slice(&ordinary);
     let mut call = |pages: PinnedBuffer| -> Result<PinnedBuffer> {
         let (pages, outcome) = if uploads {
-            buffer.write_pinned(pages, &writes, &options).wait()
+            buffer.write_pinned_regions(pages, &writes, &options).wait()
         } else {
-            buffer.read_pinned(pages, &reads, &options).wait()
+            buffer.read_pinned_regions(pages, &reads, &options).wait()
         };
         Ok(outcome.map(|()| pages)?)
     };

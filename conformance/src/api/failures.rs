@@ -88,7 +88,7 @@ fn unwinding_drops_everything(rig: &Rig) -> Step {
         let (late, _filler) = device.reserve(value.shape())?;
         let _downloads = [buffer.download()?, late.download()?];
         let _loan = buffer.lend()?;
-        let _pages = buffer.read_pinned(device.pinned(4)?, &[Region::new(0, 0, 4)], &PLAIN);
+        let _pages = buffer.read_pinned_regions(device.pinned(4)?, &[Region::new(0, 0, 4)], &PLAIN);
         // Unlike `panic!`, this prints nothing.
         resume_unwind(Box::new(()))
     }));

@@ -13,7 +13,7 @@ use super::expect::{
 };
 use super::handles::donate;
 use super::rig::{Rig, Setup, host_device, is_host};
-use super::values::{MIXED, PLAIN, array, failed, on, planted, shape, writable};
+use super::values::{MIXED, array, failed, on, planted, shape, writable};
 use crate::verdict::{Step, ensure};
 
 cases! {
@@ -216,8 +216,8 @@ fn a_running_host_kernel_delays_only_its_own_bytes(rig: &Rig) -> Step {
         })?;
     receive(&running)?;
     let (overwrite, read) = (input.write_bytes(49, &[0])?, output.read_bytes(50..)?);
-    input.fill_bytes(0, 50.., 0, &on(StreamId::upload(0)))?.wait()?;
-    output.fill_bytes(0, ..50, 7, &PLAIN)?.wait()?;
+    input.fill_ranges([(0, 50..100)], 0, &on(StreamId::upload(0)))?.wait()?;
+    output.fill_bytes(..50, 7)?.wait()?;
     same_bytes(
         "bytes beside a running kernel",
         output.read_bytes(..50)?.wait()?.as_bytes()?,

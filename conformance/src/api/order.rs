@@ -64,13 +64,13 @@ fn work_waits_for_its_own_bytes_alone(rig: &Rig) -> Step {
     // Behind a held read of 101..202.
     let mut buffer = writable(&device, &old)?;
     let hold = device.hold([DOWN])?;
-    let read = buffer.read_pinned(device.pinned(300)?, &part(101, 202), &on(DOWN));
+    let read = buffer.read_pinned_regions(device.pinned(300)?, &part(101, 202), &on(DOWN));
     same_bytes("a second read", &buffer.to_vec()?, &old)?;
     buffer.write_regions(&first, &part(0, 101), &PLAIN)?.wait()?;
-    buffer.fill_bytes(0, 202.., 7, &PLAIN)?.wait()?;
+    buffer.fill_bytes(202.., 7)?.wait()?;
     let overwrites = [
         buffer.write_regions(&second, &part(100, 102), &PLAIN)?,
-        buffer.fill_bytes(0, 201..203, 9, &PLAIN)?,
+        buffer.fill_bytes(201..203, 9)?,
         buffer.copy_within(&[Region::new(0, 150, 10)], &on(PEER))?,
     ];
     buffer.read_bytes(..100)?.wait()?;
@@ -104,7 +104,7 @@ fn a_chain_over_every_stream_keeps_its_order(rig: &Rig) -> Step {
         let data = rig.bytes(round as u64, LEN);
         let mut page = device.pinned(LEN)?;
         page.copy_from_slice(&data);
-        drop(a.write_pinned(page, &whole, &pick(0)));
+        drop(a.write_pinned_regions(page, &whole, &pick(0)));
         b.copy_from(&a, &whole, &pick(1))?;
         a.fill_with(0xFFu8, &pick(2))?;
         let copy = b.duplicate_with(&pick(3))?;
@@ -125,7 +125,7 @@ fn pages_move_while_compute_is_held(rig: &Rig) -> Step {
     let mut cache = device.zeros(value(&model)?.shape())?;
     cache.write(value(&model)?)?.wait()?;
     let hold = device.hold([StreamId::compute()])?;
-    let busy = cache.fill_bytes(0, ..PAGE as u64, 7, &on(StreamId::compute()))?;
+    let busy = cache.fill_ranges([(0, 0..PAGE as u64)], 7, &on(StreamId::compute()))?;
     model[0][..PAGE].fill(7);
 
     let (mut evict, mut restore) = (Vec::new(), Vec::new());
@@ -136,10 +136,11 @@ fn pages_move_while_compute_is_held(rig: &Rig) -> Step {
         restore.push(Region::new(0, to, PAGE as u64).src_leaf(page).dst_leaf(layer));
         model[layer].copy_within(slot * PAGE..(slot + 1) * PAGE, to as usize);
     }
-    let (pages, outcome) =
-        cache.read_pinned(device.pinned(40 * PAGE)?.into_pages(PAGE)?, &evict, &PLAIN).wait();
+    let (pages, outcome) = cache
+        .read_pinned_regions(device.pinned(40 * PAGE)?.into_pages(PAGE)?, &evict, &PLAIN)
+        .wait();
     outcome?;
-    cache.write_pinned(pages, &restore, &PLAIN).wait().1?;
+    cache.write_pinned_regions(pages, &restore, &PLAIN).wait().1?;
     // Nor does anything with a fresh destination wait for compute.
     let (fresh, fresh_value) = rig.put(&device, 0, MIXED)?;
     downloads(&*device.tuple([fresh.duplicate()?])?.element(0)?, &fresh_value)?;

@@ -37,15 +37,20 @@ fn both_ways(rig: &Rig, owner: &Device, device: &Device) -> Step {
     for memory in [pinned_with(owner, &source)?, registered.split_off(3)?] {
         buffer.write(two_leaves(&before)?)?;
         let (mut pages, outcome) =
-            buffer.write_pinned(memory.into_pages(SPAN)?, &regions, &PLAIN).wait();
+            buffer.write_pinned_regions(memory.into_pages(SPAN)?, &regions, &PLAIN).wait();
         outcome?;
         for (page, bytes) in pages.iter_mut().zip(before.chunks(SPAN)) {
             page.copy_from_slice(bytes);
         }
         holds(&buffer, &two_leaves(&after)?)?;
-        let (pages, outcome) = block_on(on_device.read_pinned(pages, &regions, &PLAIN));
+        let (pages, outcome) = block_on(on_device.read_pinned_regions(pages, &regions, &PLAIN));
         outcome?;
         same_bytes("downloaded pages", &[&pages[0][..], &pages[1][..]].concat(), &after)?;
+        // Whole leaves need no regions.
+        let (pages, outcome) = on_device.read_pinned(pages).wait();
+        outcome?;
+        buffer.write_pinned(pages).wait().1?;
+        holds(&buffer, &two_leaves(&source)?)?;
     }
     same_bytes("the bytes before the pages", &registered, &[0xAA; 3])
 }
@@ -80,10 +85,10 @@ fn pages_in_flight_are_not_reused(rig: &Rig) -> Step {
     rows[0] = device.pin(Owner(data[..ROW].to_vec(), alive.clone()))?;
     for (row, page) in (0..).zip(rows) {
         let region = Region::new(0, row * ROW as u64, ROW as u64);
-        let upload = buffer.write_pinned(page, &[region], &on(StreamId::upload(0)));
+        let upload = buffer.write_pinned_regions(page, &[region], &on(StreamId::upload(0)));
         waits("a held upload", upload.event())?;
     }
-    drop(source.read_pinned(device.pinned(ROW)?, &whole, &on(StreamId::download(0))));
+    drop(source.read_pinned_regions(device.pinned(ROW)?, &whole, &on(StreamId::download(0))));
     same("the registered owners behind a hold", Arc::strong_count(&alive) - 1, 1)?;
     let usurpers =
         [pinned_with(&device, &[0xFF; ROW])?, pinned_with(&device, &vec![0xFF; 4 * ROW])?];
@@ -108,28 +113,28 @@ fn pages_come_back_from_a_failure(rig: &Rig) -> Step {
     let mut buffer = writable(&device, &rig.bytes(1, 100))?;
     let too_far = [Region::new(1, 0, 100)];
     let (page, outcome) =
-        buffer.write_pinned(pinned_with(&device, &data)?, &too_far, &PLAIN).wait();
+        buffer.write_pinned_regions(pinned_with(&device, &data)?, &too_far, &PLAIN).wait();
     refused!(outcome, OutOfBounds, "source", "100");
     let whole = [Region::new(0, 0, 100)];
     let (sender, receiver) = mpsc::channel();
-    let read = failed(&device, "u8[100]")?.read_pinned(page, &whole, &PLAIN);
+    let read = failed(&device, "u8[100]")?.read_pinned_regions(page, &whole, &PLAIN);
     read.on_done(move |page, outcome| _ = sender.send((page, outcome)));
     let (page, outcome) = receive(&receiver)?;
     poisoned("a read of a failed buffer", outcome)?;
     let gone = device.upload(&data)?;
     gone.delete();
-    let (mut page, outcome) = gone.read_pinned(page, &whole, &PLAIN).wait();
+    let (mut page, outcome) = gone.read_pinned_regions(page, &whole, &PLAIN).wait();
     refused!(outcome, Deleted);
     same_bytes("a page after three failures", &page, &data)?;
     refused!(page.split_off(101), OutOfBounds, "100");
-    buffer.write_pinned(page, &whole, &PLAIN).wait().1?;
+    buffer.write_pinned_regions(page, &whole, &PLAIN).wait().1?;
     has_bytes(&buffer, &data)?;
 
     refused!(device.pinned(8)?.into_pages(0), InvalidArgument, "page");
     let lengths: Vec<_> = device.pinned(10)?.into_pages(4)?.iter().map(|page| page.len()).collect();
     same("the lengths of pages", lengths, vec![4, 4, 2])?;
     for empty in [device.pinned(0)?, device.pin(Vec::new())?] {
-        buffer.write_pinned(empty, &[Region::new(0, 0, 0)], &PLAIN).wait().1?;
+        buffer.write_pinned_regions(empty, &[Region::new(0, 0, 0)], &PLAIN).wait().1?;
     }
     Ok(())
 }

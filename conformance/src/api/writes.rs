@@ -66,16 +66,20 @@ fn byte_ranges_touch_nothing_else(rig: &Rig) -> Step {
         reads.push((buffer.read_bytes(..)?, expected));
         reads.push((buffer.read_bytes(range.clone())?, data[..len].to_vec()));
         // The next round shows a fill that was too short, and the last one a fill that was too long.
-        buffer.fill_bytes(0, range, 0xAA, &PLAIN)?;
+        buffer.fill_bytes(range, 0xAA)?;
     }
     for (read, expected) in reads {
         same_bytes("a short range and its guard bytes", read.wait()?.as_bytes()?, &expected)?;
     }
     let mut expected = [0xAA; 64];
     for (byte, range) in (1..).zip([1..2, 3..6, 7..17, 20..24, 29..63]) {
-        buffer.fill_bytes(0, range.start as u64..range.end as u64, byte, &PLAIN)?;
+        buffer.fill_bytes(range.start as u64..range.end as u64, byte)?;
         expected[range].fill(byte);
     }
+    has_bytes(buffer, &expected)?;
+    let several = [40..57, 0..3, 3..4, 9..9, 12..28];
+    buffer.fill_ranges(several.clone().map(|at| (0, at.start as u64..at.end as u64)), 9, &PLAIN)?;
+    several.into_iter().for_each(|range| expected[range].fill(9));
     has_bytes(buffer, &expected)?;
     [0, 2].into_iter().try_for_each(|neighbour| has_bytes(&buffers[neighbour], &[0xAA; 64]))
 }
@@ -169,8 +173,9 @@ fn wrong_writes_are_refused_and_change_nothing(rig: &Rig) -> Step {
     refused!(buffer.write(&data), Mismatch, "u8[64]", "u8[32]");
     refused!(buffer.write(&[0i8; 64]), Mismatch, "s8");
     refused!(buffer.fill(1f32), Mismatch, "f32");
-    refused!(buffer.fill_bytes(0, 1..65, 0, &PLAIN), OutOfBounds, "64");
-    refused!(buffer.fill_bytes(1, .., 0, &PLAIN), OutOfBounds, "leaf");
+    refused!(buffer.fill_bytes(1..65, 0), OutOfBounds, "64");
+    refused!(buffer.fill_ranges([(1, 0..1)], 0, &PLAIN), OutOfBounds, "leaf");
+    refused!(buffer.fill_ranges([(0, 0..2), (0, 1..3)], 0, &PLAIN), InvalidArgument, "byte 1");
     let mut host = data.clone();
     refused!(buffer.read_regions(&mut host, &[good, Region::new(0, 31, 2)], &PLAIN), OutOfBounds);
     same("the destination of a refused read", host, data)?;

@@ -108,7 +108,7 @@ impl Player {
             let Some((bytes, moves)) = player.incoming(value) else { return Ok(()) };
             let (pinned, (options, on)) = (player.pinned(value.place, &bytes.0)?, player.options());
             say!(player, "write {} from pinned bytes{on}: {moves:?}", value.name);
-            let handback = value.buffer.write_pinned(pinned, &moves.regions(), &options);
+            let handback = value.buffer.write_pinned_regions(pinned, &moves.regions(), &options);
             if player.random.one_in(2) {
                 player.later(move || {
                     let (mut pinned, result) = handback.wait();
@@ -209,7 +209,7 @@ impl Player {
             let (byte, (options, on)) = (pattern(player.random.next(), 1, 1)[0], player.options());
             say!(player, "fill bytes {range:?} of leaf {leaf} of {name} with {byte:#x}{on}");
             leaves[leaf].write(range.start, &vec![byte; range.len()], false);
-            let event = buffer.fill_bytes(leaf, wide(&range), byte, &options)?;
+            let event = buffer.fill_ranges([(leaf, wide(&range))], byte, &options)?;
             player.expect(name, event, false);
             Ok(())
         })

@@ -112,7 +112,7 @@ impl Player {
             let (pinned, (options, on)) = (player.pinned(value.place, &before)?, player.options());
             let what = format!("read {} into pinned bytes{on}", value.name);
             say!(player, "{what}: {moves:?}");
-            let handback = value.buffer.read_pinned(pinned, &moves.regions(), &options);
+            let handback = value.buffer.read_pinned_regions(pinned, &moves.regions(), &options);
             if !player.random.one_in(4) {
                 player.later(move || {
                     let (found, result) = handback.wait();

@@ -1,4 +1,7 @@
 //! One copy, as a backend is handed it.
+//!
+//! These types are exhaustive on purpose: a backend must understand all of a copy. A new kind of
+//! copy would be a new optional method of the trait.
 
 use std::fmt;
 

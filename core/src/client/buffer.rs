@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::buffer_ref::Live;
+use super::buffer_ref::{Live, State};
 use super::{BufferMut, BufferRef, DEFAULTS, Device};
 use crate::literal::Literal;
 use crate::memory::ShapedBuffer;
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// It can be used before its data has arrived. Dropping it never blocks, and its memory is reused
 /// only after all queued work on it has completed. The reading calls are on [`BufferRef`].
 #[derive(Clone)]
-pub struct Buffer(Arc<(BufferRef, Option<Route>)>);
+pub struct Buffer(Arc<(State, Option<Route>)>);
 
 /// A claim on a buffer's memory, for code outside the library. While it lives the memory is neither
 /// freed, reused nor made writable, even if the buffer is deleted.
@@ -27,12 +27,12 @@ pub struct Loan {
 }
 
 impl Buffer {
-    pub(super) fn new(buffer: BufferRef, route: Option<Route>) -> Self {
+    pub(super) fn new(buffer: State, route: Option<Route>) -> Self {
         Self(Arc::new((buffer, route)))
     }
 
     pub(super) fn of(device: &Device, value: ShapedBuffer) -> Self {
-        Self::new(BufferRef::new(device, value, None), None)
+        Self::new(State::new(device, value, None), None)
     }
 
     /// The route that its bytes took, if a copy made it.
@@ -46,7 +46,7 @@ impl Buffer {
         let elements = self.elements_of(&live)?;
         Error::check_bounds("tuple element", index as u64, 1, elements.len() as u64)?;
         let kept = live.kept.as_ref().map(|literal| literal.element(index).cloned()).transpose()?;
-        Ok(Self::new(BufferRef::new(self.device(), elements[index].clone(), kept), self.route()))
+        Ok(Self::new(State::new(self.device(), elements[index].clone(), kept), self.route()))
     }
 
     /// All the elements of a tuple.
@@ -63,7 +63,7 @@ impl Buffer {
         let live = self.live()?;
         let mut kept = live.kept.iter().flat_map(Literal::leaves).cloned();
         let leaf = |leaf: &ShapedBuffer| {
-            Self::new(BufferRef::new(self.device(), leaf.clone(), kept.next()), self.route())
+            Self::new(State::new(self.device(), leaf.clone(), kept.next()), self.route())
         };
         Ok(live.value.leaves().into_iter().map(leaf).collect())
     }
@@ -82,13 +82,13 @@ impl Buffer {
     /// Ends this handle and its clones now. The memory goes once tuples, aliases, views, loans and
     /// queued work are done with it.
     pub fn delete(&self) {
-        let live = self.live.lock().take();
+        let live = self.state.live.lock().take();
         drop(live);
     }
 
     /// Whether this handle or a clone has been deleted.
     pub fn is_deleted(&self) -> bool {
-        self.live.lock().is_none()
+        self.state.live.lock().is_none()
     }
 
     /// Donates the buffer: makes it writable without a copy. Writes then wait for the reads that are
@@ -98,7 +98,7 @@ impl Buffer {
     /// small leaf is moved on the device first.
     pub fn try_into_mut(mut self) -> Result<BufferMut, Buffer> {
         let Some((buffer, _)) = Arc::get_mut(&mut self.0) else { return Err(self) };
-        let device = buffer.device().clone();
+        let device = buffer.as_buffer().device().clone();
         let Some(mut live) = buffer.live.get_mut().take() else { return Err(self) };
         let needs_own = device.info().has_dedicated_writable_memory();
         let shares_slab =
@@ -138,7 +138,7 @@ impl Deref for Buffer {
     type Target = BufferRef;
 
     fn deref(&self) -> &BufferRef {
-        &self.0.0
+        self.0.0.as_buffer()
     }
 }
 

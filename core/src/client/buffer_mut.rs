@@ -1,28 +1,29 @@
 //! Writable buffers.
 
 use std::fmt;
-use std::ops::{Deref, RangeBounds};
+use std::ops::{Deref, Range, RangeBounds};
 
-use super::buffer_ref::byte_range;
+use super::buffer_ref::{State, byte_range};
+use super::pinned::whole_leaves;
 use super::{Buffer, BufferRef, DEFAULTS, Device, Handback, Pages};
+use crate::Result;
 use crate::literal::{ArrayRef, Element, LiteralRef};
 use crate::memory::ShapedBuffer;
 use crate::stream::Event;
 use crate::transfer::{Region, Side, Slice, TransferOptions, copy_regions};
-use crate::{Error, Result};
 
 /// A writable value on a device, at a stable address. Nothing else shares its memory.
 ///
 /// No write waits: each is ordered after the earlier reads and writes of its own bytes, and after
 /// nothing else. A failed write fails the reads of its bytes until they are written again. The
 /// reading calls are on [`BufferRef`].
-pub struct BufferMut(BufferRef);
+pub struct BufferMut(State);
 
 impl BufferMut {
     /// Nothing else may have a claim on `value`.
     pub(super) fn new(device: &Device, mut value: ShapedBuffer) -> Self {
         value.thaw();
-        let mut buffer = BufferRef::new(device, value, None);
+        let mut buffer = State::new(device, value, None);
         buffer.writable = true;
         Self(buffer)
     }
@@ -69,9 +70,18 @@ impl BufferMut {
         )
     }
 
+    /// Uploads pinned memory over all the device bytes, with no change of layout: one
+    /// [`PinnedBuffer`](crate::PinnedBuffer) of an array's size, or a `Vec` with one for each leaf.
+    pub fn write_pinned<P: Pages>(&mut self, pages: P) -> Handback<P> {
+        match self.value().and_then(|value| whole_leaves(&value, &pages)) {
+            Ok(regions) => self.write_pinned_regions(pages, &regions, &DEFAULTS),
+            Err(error) => Handback::new(pages, |_| Err(error)),
+        }
+    }
+
     /// Uploads `regions` of pinned memory, which the device reads directly. The pages come back at
     /// the end, whatever the outcome.
-    pub fn write_pinned<P: Pages>(
+    pub fn write_pinned_regions<P: Pages>(
         &mut self,
         pages: P,
         regions: &[Region],
@@ -137,19 +147,22 @@ impl BufferMut {
         self.device().0.fill(&buffer, &ArrayRef::scalar(&value), options)
     }
 
-    /// Sets a range of one leaf's device bytes to `byte`. An array is its own leaf 0.
-    pub fn fill_bytes(
+    /// Sets a range of an array's device bytes to `byte`. `..` sets them all.
+    pub fn fill_bytes(&mut self, range: impl RangeBounds<u64>, byte: u8) -> Result<Event> {
+        let range = byte_range(range, self.value()?.array_shape()?.byte_size())?;
+        self.fill_ranges([(0, range)], byte, &DEFAULTS)
+    }
+
+    /// Sets several ranges of device bytes to `byte`, with one event. Each is a leaf's number and a
+    /// range in that leaf, and no two may overlap. An array is its own leaf 0.
+    pub fn fill_ranges(
         &mut self,
-        leaf: usize,
-        range: impl RangeBounds<u64>,
+        ranges: impl IntoIterator<Item = (usize, Range<u64>)>,
         byte: u8,
         options: &TransferOptions,
     ) -> Result<Event> {
-        let value = self.value()?;
-        let leaves = value.leaves();
-        Error::check_bounds("leaf", leaf as u64, 1, leaves.len() as u64)?;
-        let range = byte_range(range, leaves[leaf].array_shape()?.byte_size())?;
-        self.device().0.fill_bytes(leaves[leaf], range, byte, options)
+        let ranges: Vec<_> = ranges.into_iter().collect();
+        self.device().0.fill_ranges(&self.value()?, &ranges, byte, options)
     }
 }
 
@@ -157,7 +170,7 @@ impl Deref for BufferMut {
     type Target = BufferRef;
 
     fn deref(&self) -> &BufferRef {
-        &self.0
+        self.0.as_buffer()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 
+use super::pinned::whole_leaves;
 use super::{Buffer, DEFAULTS, Device, Handback, Pages};
 use crate::literal::{ArrayMut, Element, Literal, check_element, zeroed_vec};
 use crate::memory::ShapedBuffer;
@@ -16,7 +17,16 @@ use crate::{Error, Result};
 /// to. A function that only reads takes `&BufferRef`, as it would take `&str`.
 ///
 /// Every read sees all earlier writes of its bytes and no later one, and fails if one of those did.
+#[repr(C)]
 pub struct BufferRef {
+    pub(super) state: State,
+    /// Makes the type unsized, as `str` is. Only then does `&device.upload(..)?` coerce to it:
+    /// the compiler passes a sized expected type on into the `?`, where no coercion applies.
+    _unsized: [()],
+}
+
+/// What a handle of either kind owns.
+pub(super) struct State {
     device: Device,
     shape: Shape,
     device_shape: Shape,
@@ -47,7 +57,7 @@ pub(super) fn byte_range(bounds: impl RangeBounds<u64>, size: u64) -> Result<Ran
     Error::check_range("bytes", &(start..end), size).map(|_| start..end)
 }
 
-impl BufferRef {
+impl State {
     pub(super) fn new(device: &Device, value: ShapedBuffer, kept: Option<Literal>) -> Self {
         Self {
             device: device.clone(),
@@ -58,11 +68,19 @@ impl BufferRef {
         }
     }
 
+    pub(super) fn as_buffer(&self) -> &BufferRef {
+        let start = std::ptr::from_ref(self).cast::<()>();
+        // SAFETY: a `BufferRef` is laid out as a `State` followed by no bytes.
+        unsafe { &*(std::ptr::slice_from_raw_parts(start, 0) as *const BufferRef) }
+    }
+}
+
+impl BufferRef {
     /// A claim on the value, so that it is neither freed nor donated during a call.
     pub(super) fn live(&self) -> Result<Live> {
-        let live = self.live.lock().clone();
+        let live = self.state.live.lock().clone();
         live.ok_or_else(|| Error::Deleted {
-            what: format!("the buffer {} on {}", self.shape.brief(), self.device),
+            what: format!("the buffer {} on {}", self.state.shape.brief(), self.state.device),
         })
     }
 
@@ -72,26 +90,27 @@ impl BufferRef {
 
     /// The device that it is on.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.state.device
     }
 
     /// Its shape as the host sees it: row-major, with a byte or more for each element.
     pub fn shape(&self) -> &Shape {
-        &self.shape
+        &self.state.shape
     }
 
     /// Its shape with the layouts and memory spaces that it has on the device.
     pub fn device_shape(&self) -> &Shape {
-        &self.device_shape
+        &self.state.device_shape
     }
 
     /// An event for all the writes so far. Other calls need no wait for it: they are ordered anyway.
     pub fn ready(&self) -> Event {
         let written = self
+            .state
             .live
             .lock()
             .as_ref()
-            .filter(|_| !self.writable)
+            .filter(|_| !self.state.writable)
             .map(|live| live.value.defined.clone());
         written.unwrap_or_else(|| self.value().map_or_else(Event::failed, |value| value.written()))
     }
@@ -102,7 +121,7 @@ impl BufferRef {
         let mut addresses = Vec::new();
         self.value()?
             .walk(&mut |node| addresses.push(node.memory().and_then(|memory| memory.address())));
-        ShapeTree::from_preorder(self.device_shape.clone(), addresses)
+        ShapeTree::from_preorder(self.state.device_shape.clone(), addresses)
     }
 
     /// Starts bringing the value to the host, row-major.
@@ -117,7 +136,7 @@ impl BufferRef {
             Live { value, kept: Some(literal) } if !options.names_a_shape() => {
                 Ok(Pending::new(value.defined, literal))
             }
-            live => self.device.0.download(&live.value, options),
+            live => self.state.device.0.download(&live.value, options),
         }
     }
 
@@ -151,7 +170,7 @@ impl BufferRef {
             Some(literal) => {
                 live.value.defined.wait().and_then(|()| literal.as_array()?.copy_to(destination))
             }
-            None => self.device.0.download_into(&live.value, destination, options),
+            None => self.state.device.0.download_into(&live.value, destination, options),
         }
     }
 
@@ -163,7 +182,7 @@ impl BufferRef {
             value.array_shape()?;
         }
         let range = byte_range(range, value.memory().map_or(0, |memory| memory.len()))?;
-        self.device.0.download_bytes(&value, range, &DEFAULTS)
+        self.state.device.0.download_bytes(&value, range, &DEFAULTS)
     }
 
     /// Downloads `regions` into `destination` in one operation, and waits for it.
@@ -179,9 +198,18 @@ impl BufferRef {
         unsafe { copy_regions(Some(&self.side(&value)), &to, regions, options) }?.wait()
     }
 
+    /// Starts downloading the device bytes, as they lie, into pinned memory of the same size: one
+    /// [`PinnedBuffer`](crate::PinnedBuffer) for an array, or a `Vec` with one for each leaf.
+    pub fn read_pinned<P: Pages>(&self, pages: P) -> Handback<P> {
+        match self.value().and_then(|value| whole_leaves(&value, &pages)) {
+            Ok(regions) => self.read_pinned_regions(pages, &regions, &DEFAULTS),
+            Err(error) => Handback::new(pages, |_| Err(error)),
+        }
+    }
+
     /// Starts downloading `regions` into pinned memory, which the device writes directly. The pages
     /// come back at the end, whatever the outcome.
-    pub fn read_pinned<P: Pages>(
+    pub fn read_pinned_regions<P: Pages>(
         &self,
         pages: P,
         regions: &[Region],
@@ -207,7 +235,7 @@ impl BufferRef {
         slices: &[Slice],
         options: &TransferOptions,
     ) -> Result<Pending<Literal>> {
-        self.device.0.read_slices(&self.value()?, slices, options)
+        self.state.device.0.read_slices(&self.value()?, slices, options)
     }
 
     /// Copies the value to `device`, of any backend, by the best route. It does not wait.
@@ -219,7 +247,7 @@ impl BufferRef {
 
     /// [`copy_to`](Self::copy_to) with a choice of layout, memory space, stream or route.
     pub fn copy_to_with(&self, device: &Device, options: &TransferOptions) -> Result<Buffer> {
-        self.copy(device, options, !self.writable)
+        self.copy(device, options, !self.state.writable)
     }
 
     /// Copies the value into new memory on its own device.
@@ -229,21 +257,21 @@ impl BufferRef {
 
     /// [`duplicate`](Self::duplicate) with a choice of layout, memory space or stream.
     pub fn duplicate_with(&self, options: &TransferOptions) -> Result<Buffer> {
-        self.copy(&self.device, options, false)
+        self.copy(&self.state.device, options, false)
     }
 
     fn copy(&self, device: &Device, options: &TransferOptions, may_share: bool) -> Result<Buffer> {
         let (copy, route) =
-            device.0.copy((&self.device.0, &self.value()?), options, may_share, false)?;
-        Ok(Buffer::new(Self::new(device, copy, None), Some(route)))
+            device.0.copy((&self.state.device.0, &self.value()?), options, may_share, false)?;
+        Ok(Buffer::new(State::new(device, copy, None), Some(route)))
     }
 
     pub(super) fn side<'a>(&'a self, value: &'a ShapedBuffer) -> Side<'a> {
-        Side::Buffer(&self.device.0, value.leaves().into_vec())
+        Side::Buffer(&self.state.device.0, value.leaves().into_vec())
     }
 
     pub(super) fn debug(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{name}({} on {})", self.device_shape.brief(), self.device)
+        write!(f, "{name}({} on {})", self.state.device_shape.brief(), self.state.device)
     }
 }
 

@@ -4,7 +4,8 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use super::{Buffer, BufferMut, BufferRef, DEFAULTS, Launch};
+use super::buffer_ref::State;
+use super::{Buffer, BufferMut, DEFAULTS, Launch};
 use crate::backend::{Backend, DeviceInfo};
 use crate::literal::{Literal, LiteralRef};
 use crate::shape::Shape;
@@ -83,7 +84,7 @@ impl Device {
             Some(literal) => self.0.upload(&literal.into(), options),
             None => self.0.upload(value, options),
         };
-        Ok(Buffer::new(BufferRef::new(self, value?, kept), None))
+        Ok(Buffer::new(State::new(self, value?, kept), None))
     }
 
     /// Uploads a value whose bytes `source` produces on demand, straight into staging or device
@@ -170,6 +171,18 @@ impl Device {
     }
 
     /// Withholds new work from `streams` until the result is dropped.
+    ///
+    /// Work takes any stream of its set that is not held, so to stop it, hold the whole set or
+    /// [pick](TransferOptions::stream) its stream.
+    ///
+    /// | Work | Streams |
+    /// |---|---|
+    /// | An upload, a write, a fill, a tuple's table | Upload |
+    /// | A download, a read | Download |
+    /// | A kernel | Compute |
+    /// | A copy by the local route | Peer; upload out of pinned host memory, and download into it |
+    /// | A copy by the peer route | Peer, on the device that [`DeviceOptions::peer_side`] names |
+    /// | A copy by the host route | The source's download and the destination's upload; a hold on either stops it |
     pub fn hold(&self, streams: impl IntoIterator<Item = StreamId>) -> Result<Hold> {
         self.0.streams.hold(streams)
     }

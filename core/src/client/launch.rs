@@ -86,7 +86,7 @@ impl<'a> Launch<'a> {
                 Some(ranges) => kernel.add_ranges(&value, ranges, written)?,
                 None => kernel.add(&value, written),
             }
-            self.claims.extend((!buffer.writable).then_some(value));
+            self.claims.extend((!buffer.state.writable).then_some(value));
             Ok(kernel)
         });
         self

@@ -8,9 +8,9 @@ use std::task::{Context, Poll, ready};
 
 use super::Device;
 use crate::error::quietly;
-use crate::memory::Share;
+use crate::memory::{ShapedBuffer, Share};
 use crate::stream::Event;
-use crate::transfer::Side;
+use crate::transfer::{Region, Side};
 use crate::{Error, Result};
 
 /// Host bytes that a device copies directly, at the speed of the link.
@@ -20,7 +20,7 @@ use crate::{Error, Result};
 /// ```compile_fail,E0382
 /// # use tensorferry_core::*;
 /// # fn race(buffer: &mut BufferMut, mut pinned: PinnedBuffer) {
-/// let upload = buffer.write_pinned(pinned, &[Region::new(0, 0, 4)], &TransferOptions::new());
+/// let upload = buffer.write_pinned(pinned);
 /// pinned[0] = 2;
 /// # }
 /// ```
@@ -31,7 +31,7 @@ use crate::{Error, Result};
 /// # use tensorferry_core::*;
 /// # fn race(buffer: &Buffer, pinned: PinnedBuffer) {
 /// let bytes: &[u8] = &pinned;
-/// let download = buffer.read_pinned(pinned, &[Region::new(0, 0, 4)], &TransferOptions::new());
+/// let download = buffer.read_pinned(pinned);
 /// println!("{}", bytes[0]);
 /// # }
 /// ```
@@ -140,7 +140,7 @@ mod sealed {
 }
 
 /// What a pinned transfer takes: one [`PinnedBuffer`], or a `Vec` of them, which
-/// [`Region`](crate::Region)s number like leaves.
+/// [`Region`]s number like leaves.
 pub trait Pages: sealed::Sealed + Send + Unpin + 'static {}
 
 impl Pages for PinnedBuffer {}
@@ -156,6 +156,29 @@ impl sealed::Sealed for Vec<PinnedBuffer> {
     fn pages(&self) -> &[PinnedBuffer] {
         self
     }
+}
+
+/// The regions that pair all of each leaf of `value` with the page of its number.
+pub(super) fn whole_leaves(value: &ShapedBuffer, pages: &impl Pages) -> Result<Vec<Region>> {
+    const PARTS: &str = "to move parts, use `read_pinned_regions` or `write_pinned_regions`";
+    let (leaves, pages) = (value.leaves(), pages.pages());
+    if leaves.len() != pages.len() {
+        return Err(Error::mismatch(
+            format_args!("one pinned buffer for each leaf of {}", value.device_shape.brief()),
+            format_args!("{}; {PARTS}", pages.len()),
+        ));
+    }
+    let whole = |(at, (leaf, page)): (usize, (&&ShapedBuffer, &PinnedBuffer))| {
+        let shape = leaf.array_shape()?;
+        if page.len() as u64 != shape.byte_size() {
+            return Err(Error::mismatch(
+                format_args!("{} pinned bytes for leaf {at}, {shape}", shape.byte_size()),
+                format_args!("{}; {PARTS}", page.len()),
+            ));
+        }
+        Ok(Region::new(0, 0, shape.byte_size()).src_leaf(at).dst_leaf(at))
+    };
+    leaves.iter().zip(pages).enumerate().map(whole).collect()
 }
 
 /// A transfer that has taken pinned memory, and gives it back with the outcome.

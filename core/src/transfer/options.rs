@@ -11,6 +11,7 @@ use crate::{Error, Result};
 
 /// Whose stream runs a direct copy between two devices.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PeerSide {
     /// The device that is copied from.
     #[default]

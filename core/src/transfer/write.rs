@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::job::{Choice, Job};
+use super::regions::check_disjoint;
 use super::upload::{HostLeaf, check_plain};
 use super::work::End;
 use super::{Engine, TransferOptions};
@@ -100,23 +101,28 @@ impl Engine {
         Ok(job.start())
     }
 
-    /// Sets `range` of an array's device bytes, which is in bounds, to `byte`.
-    pub(crate) fn fill_bytes(
+    /// Sets `ranges` of the leaves' device bytes to `byte`.
+    pub(crate) fn fill_ranges(
         self: &Arc<Self>,
-        leaf: &ShapedBuffer,
-        range: Range<u64>,
+        value: &ShapedBuffer,
+        ranges: &[(usize, Range<u64>)],
         byte: u8,
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
-        let mut job = self.write_job("fill", leaf, options);
-        if let Some(memory) = leaf.memory().filter(|_| !range.is_empty()) {
-            job.writes(memory, range.clone());
-            job.work.fill(
-                [byte; 16],
-                End::Memory(self, memory, range.start),
-                range.end - range.start,
-            );
+        let leaves = value.leaves();
+        for (leaf, range) in ranges {
+            Error::check_bounds("leaf", *leaf as u64, 1, leaves.len() as u64)?;
+            Error::check_range("bytes", range, leaves[*leaf].array_shape()?.byte_size())?;
+        }
+        check_disjoint(ranges.iter().map(|(leaf, range)| (*leaf, range.clone(), true)).collect())?;
+        let mut job = self.write_job("fill", value, options);
+        for (leaf, range) in ranges {
+            if let Some(memory) = leaves[*leaf].memory().filter(|_| !range.is_empty()) {
+                job.writes(memory, range.clone());
+                let start = End::Memory(self, memory, range.start);
+                job.work.fill([byte; 16], start, range.end - range.start);
+            }
         }
         Ok(job.start())
     }
