@@ -14,4 +14,5 @@ pages! {
     cuda = "docs/backends/cuda.md",
     kernels = "docs/kernels.md",
     sim = "docs/backends/sim.md",
+    writing_a_backend = "docs/writing-a-backend.md",
 }
