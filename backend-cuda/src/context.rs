@@ -7,12 +7,16 @@ use std::ptr;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use cudarc::driver::sys::{CUcontext, CUdevice};
+use tensorferry_core::backend::ExitGuard;
 use tensorferry_core::{Error, Result};
 
 use crate::driver::{Driver, call};
 use crate::error::Failure;
 use crate::event::EventPool;
-use crate::exit;
+
+/// Only frees take a pass. A wait that was refused one would
+/// release host memory that a copy still uses.
+static EXIT: ExitGuard = ExitGuard::new("cuda");
 
 /// Every object holds one of these, so that it can be dropped after its backend.
 pub(crate) struct Context {
@@ -45,7 +49,7 @@ impl Context {
         raw: CUcontext,
         owner: Option<Owner>,
     ) -> Arc<Self> {
-        exit::watch();
+        EXIT.install();
         Arc::new(Self {
             driver,
             id: format!("cuda:{ordinal}"),
@@ -84,11 +88,10 @@ impl Context {
 
     /// Frees an object, also on a lost device. A `Drop` has nobody to report a failure to.
     pub(crate) fn free(&self, calls: impl FnOnce(&Driver) -> Result<(), Failure>) {
-        exit::unless_exiting(|| {
-            if let Ok(_current) = self.bind() {
-                let _ = calls(self.driver);
-            }
-        });
+        let Ok(_pass) = EXIT.pass() else { return };
+        if let Ok(_current) = self.bind() {
+            let _ = calls(self.driver);
+        }
     }
 
     fn bind(&self) -> Result<Restore, Failure> {
@@ -184,21 +187,20 @@ impl Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        exit::unless_exiting(|| {
-            // The value may destroy the context, which must then not be bound again.
-            let restore = Restore::new(self.driver).map(ManuallyDrop::new);
-            // SAFETY: the context is still alive, and this is the only use of `value`.
-            let value = unsafe {
-                // Some of cudarc's destructors count on their context being current already.
-                (self.driver.cuCtxSetCurrent)(self.context);
-                ManuallyDrop::take(&mut self.value)
-            };
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
-            if let Ok(restore) = restore
-                && restore.previous != self.context
-            {
-                drop(ManuallyDrop::into_inner(restore));
-            }
-        });
+        let Ok(_pass) = EXIT.pass() else { return };
+        // The value may destroy the context, which must then not be bound again.
+        let restore = Restore::new(self.driver).map(ManuallyDrop::new);
+        // SAFETY: the context is still alive, and this is the only use of `value`.
+        let value = unsafe {
+            // Some of cudarc's destructors count on their context being current already.
+            (self.driver.cuCtxSetCurrent)(self.context);
+            ManuallyDrop::take(&mut self.value)
+        };
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+        if let Ok(restore) = restore
+            && restore.previous != self.context
+        {
+            drop(ManuallyDrop::into_inner(restore));
+        }
     }
 }

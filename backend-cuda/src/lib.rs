@@ -12,7 +12,6 @@ mod device;
 mod driver;
 mod error;
 mod event;
-mod exit;
 pub mod interop;
 mod memory;
 mod stream;

@@ -25,7 +25,7 @@ use crate::{Call, SimBackend};
 /// let sim = Device::new(SimBackend::new(0)?)?;
 /// let input = sim.upload(&[1_u8, 2, 3])?;
 /// let mut output = sim.zeros(input.shape())?;
-/// tensorferry_sim::submit(sim.launch().read(&input).write(&mut output), |inputs, outputs| {
+/// tensorferry_sim::launch(sim.launch().read(&input).write(&mut output), |inputs, outputs| {
 ///     outputs[0].copy_from_slice(inputs[0]);
 ///     outputs[0].reverse();
 ///     Ok(())
@@ -33,7 +33,7 @@ use crate::{Call, SimBackend};
 /// assert_eq!(output.to_vec::<u8>()?, [3, 2, 1]);
 /// # Ok::<(), tensorferry_core::Error>(())
 /// ```
-pub fn submit(
+pub fn launch(
     launch: Launch<'_>,
     kernel: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) -> Result<()> + Send + 'static,
 ) -> Result<Event> {

@@ -2,7 +2,7 @@
 //!
 //! The host cannot touch its memory, and its streams run in any legal order. It reports any two
 //! unordered accesses to the same bytes and any use after free, even when the data came out right.
-//! A [`Controller`] reads those reports, stalls streams and injects [`Fault`]s, and [`submit`] runs
+//! A [`Controller`] reads those reports, stalls streams and injects [`Fault`]s, and [`launch`] runs
 //! a closure as a kernel.
 //!
 //! ```
@@ -40,7 +40,7 @@ mod stream;
 pub use controller::{Controller, Stall};
 pub use device::{SimBackend, devices};
 pub use fault::Fault;
-pub use kernel::submit;
+pub use kernel::launch;
 pub use memory::{SimMemory, SimStaging};
 pub use options::{PeerLink, SimOptions};
 pub use report::{Report, ReportKind};

@@ -34,9 +34,9 @@ pub(crate) fn run(gpu: &Device) -> Result<(), Box<dyn Error>> {
 
     // No wait is needed: naming the operands orders the kernel after the upload.
     let operands = gpu.launch().read(&pair).write(&mut result);
-    let record = |kernel: &ash038::Kernel| {
-        let (device, commands) = (kernel.device(), kernel.command_buffer());
-        let [table, result] = [&kernel.tables()[0], &kernel.outputs()[0]]
+    let record = |scope: &ash038::Scope| {
+        let (device, commands) = (scope.device(), scope.command_buffer());
+        let [table, result] = [&scope.tables()[0], &scope.outputs()[0]]
             .map(|span| span.address().expect("the device has addresses").to_le_bytes());
         let arguments = [&table[..], &result, &COUNT.to_le_bytes()].concat();
         // SAFETY: the command buffer is being recorded, and the arguments fit the layout.

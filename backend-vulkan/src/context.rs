@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use ash::{ext, khr, vk};
-use tensorferry_core::backend::StreamKind;
+use tensorferry_core::backend::{ExitPass, StreamKind};
 use tensorferry_core::{Error, Result};
 
 use crate::error;
 use crate::instance::Instance;
 use crate::physical::Physical;
-use crate::process::{self, Owner, Pass};
+use crate::process::{self, EXIT, Owner};
 use crate::queue::{Queue, SharedQueue};
 
 pub(crate) struct Context {
@@ -57,8 +57,8 @@ impl Context {
         distinct.sort_unstable();
         distinct.dedup();
 
-        let pass = Pass::unforked()?;
-        let lifecycle = pass.lifecycle();
+        let pass = process::unforked()?;
+        let lifecycle = process::lifecycle(&pass);
         let device = create_device(&instance.raw, &physical, &distinct).map_err(|code| {
             Error::unavailable(&id, format!("vkCreateDevice failed with {}", error::name(code)))
         })?;
@@ -121,8 +121,8 @@ impl Context {
     }
 
     /// Leave to call the driver on a device that still works.
-    pub(crate) fn enter(&self) -> Result<Pass> {
-        self.lost.get().map_or_else(Pass::new, |lost| Err(lost.clone()))
+    pub(crate) fn enter(&self) -> Result<ExitPass> {
+        self.lost.get().map_or_else(|| EXIT.pass(), |lost| Err(lost.clone()))
     }
 
     /// For `map_err` on a call that asks for `bytes` of memory, or for 0 if it only needs some.
@@ -153,7 +153,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        let Ok(pass) = Pass::unforked() else { return };
+        let Ok(pass) = process::unforked() else { return };
         let ours = matches!(self.origin, Origin::Ours(_));
         // SAFETY: streams and memory hold the context, so they are gone, and each stream has waited
         // for its submissions. Users are told to stop using our device before this.
@@ -166,7 +166,7 @@ impl Drop for Context {
                 self.device.destroy_semaphore(queue.timeline, None);
             }
             if ours {
-                let _lifecycle = pass.lifecycle();
+                let _lifecycle = process::lifecycle(&pass);
                 self.device.destroy_device(None);
             }
         }

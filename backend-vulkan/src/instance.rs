@@ -8,7 +8,7 @@ use tensorferry_core::Result;
 
 use crate::error::{name, unavailable, unavailable_after};
 use crate::physical::Physical;
-use crate::process::{self, Pass};
+use crate::process::{self, EXIT};
 use crate::validation::ValidationLog;
 
 const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
@@ -30,11 +30,11 @@ pub(crate) struct Instance {
 impl Instance {
     /// The instance of all devices that are not validated.
     pub(crate) fn shared() -> Result<Arc<Self>> {
-        let pass = Pass::unforked()?;
+        let pass = process::unforked()?;
         if let Some(shared) = SHARED.get() {
             return Ok(shared.clone());
         }
-        let _lifecycle = pass.lifecycle();
+        let _lifecycle = process::lifecycle(&pass);
         if let Some(shared) = SHARED.get() {
             return Ok(shared.clone());
         }
@@ -51,15 +51,15 @@ impl Instance {
     /// An instance for one validated device, so that its log holds no other device's messages.
     pub(crate) fn validated() -> Result<Arc<Self>> {
         let entry = Self::shared()?.entry.clone();
-        let pass = Pass::unforked()?;
-        let _lifecycle = pass.lifecycle();
+        let pass = process::unforked()?;
+        let _lifecycle = process::lifecycle(&pass);
         Self::create(entry, Some(ValidationLog::new())).map(Arc::new)
     }
 
     /// The caller holds the lifecycle lock, so no `Self` may be dropped here.
     fn create(entry: ash::Entry, log: Option<ValidationLog>) -> Result<Self> {
         let raw = create_raw(&entry, log.as_ref())?;
-        process::guard_exit();
+        EXIT.install();
         let rest = usable_devices(&raw).and_then(|devices| {
             let messenger = log.as_ref().map_or(Ok(vk::DebugUtilsMessengerEXT::null()), |log| {
                 let utils = ext::debug_utils::Instance::new(&entry, &raw);
@@ -82,10 +82,10 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        let Ok(pass) = Pass::unforked() else {
+        let Ok(pass) = process::unforked() else {
             return std::mem::forget(self.log.take());
         };
-        let _lifecycle = pass.lifecycle();
+        let _lifecycle = process::lifecycle(&pass);
         // SAFETY: every device holds its instance, so all of them are gone.
         unsafe {
             if self.log.is_some() {

@@ -11,7 +11,7 @@ use tensorferry_core::{Error, Result};
 
 use crate::choose::{self, HostAccess, Purpose};
 use crate::context::Context;
-use crate::process::{Owner, Pass};
+use crate::process::{self, Owner};
 
 /// No system's pages are smaller.
 const PAGE: usize = 4096;
@@ -269,7 +269,7 @@ fn kernel_usage(context: &Context) -> vk::BufferUsageFlags {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let (None, Ok(_pass)) = (&self.owner, Pass::unforked()) else { return };
+        let (None, Ok(_pass)) = (&self.owner, process::unforked()) else { return };
         // SAFETY: both are ours, and the backend's caller keeps them until their work has ended.
         // Freeing also unmaps.
         unsafe {

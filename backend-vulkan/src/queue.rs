@@ -19,6 +19,8 @@ pub(crate) type SharedQueue = Arc<Mutex<vk::Queue>>;
 pub(crate) struct Queue {
     pub(crate) family: u32,
     pub(crate) handle: SharedQueue,
+    /// What `handle` held at first. Safe code can overwrite that, so it serves only as the lock.
+    raw: vk::Queue,
     pub(crate) timeline: vk::Semaphore,
     /// The last value given out. It changes under `handle`, so values rise in submission order.
     submitted: AtomicU64,
@@ -38,7 +40,8 @@ impl Queue {
         let timeline = unsafe { context.device.create_semaphore(&info, None) }
             .map_err(context.failed("vkCreateSemaphore", 0))?;
         let (submitted, reached, owners) = Default::default();
-        Ok(Self { family, handle, timeline, submitted, reached, owners })
+        let raw = *lock(&handle);
+        Ok(Self { family, handle, raw, timeline, submitted, reached, owners })
     }
 
     /// Runs `commands` after `waits`, and returns the timeline's value for their end. After an
@@ -57,7 +60,7 @@ impl Queue {
         let values: Vec<_> = waits.iter().map(|wait| wait.value).collect();
         let stages = vec![vk::PipelineStageFlags::ALL_COMMANDS; waits.len()];
 
-        let handle = lock(&self.handle);
+        let _turn = lock(&self.handle);
         if context.is_closed() {
             return Err(Error::driver("vkQueueSubmit", "the process is exiting"));
         }
@@ -72,7 +75,7 @@ impl Queue {
             .signal_semaphores(std::slice::from_ref(&self.timeline))
             .push_next(&mut timeline);
         // SAFETY: the queue is locked, and the caller vouches for the commands.
-        unsafe { context.device.queue_submit(*handle, &[info], vk::Fence::null()) }
+        unsafe { context.device.queue_submit(self.raw, &[info], vk::Fence::null()) }
             .map_err(context.failed("vkQueueSubmit", 0))?;
         self.submitted.store(value, SeqCst);
         for owner in waits.iter().filter_map(|wait| wait.owner.clone()) {

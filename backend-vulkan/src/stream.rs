@@ -9,13 +9,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
-use tensorferry_core::backend::{CopyOp, Place, StreamKind};
+use tensorferry_core::backend::{CopyOp, ExitPass, Place, StreamKind};
 use tensorferry_core::{Error, Result};
 
 use crate::context::Context;
 use crate::event::{Event, Point};
 use crate::memory::Memory;
-use crate::process::Pass;
+use crate::process::{self, EXIT};
 
 /// Larger copies and fills are split, since drivers have kept such sizes in 32 bits.
 const LONGEST_REGION: u64 = 1 << 30;
@@ -64,7 +64,7 @@ impl Stream {
     }
 
     /// The command buffer, in which what comes next is ordered after all earlier work on the queue.
-    pub(crate) fn commands(&mut self) -> Result<(vk::CommandBuffer, Pass)> {
+    pub(crate) fn commands(&mut self) -> Result<(vk::CommandBuffer, ExitPass)> {
         let pass = self.context.enter()?;
         let commands = match self.open {
             Some(commands) => commands,
@@ -232,12 +232,12 @@ fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if Pass::unforked().is_err() {
+        if process::unforked().is_err() {
             return;
         }
         // It has normally long been reached. An error means that nothing runs any more.
         _ = self.end().synchronize();
-        let Ok(_pass) = Pass::new() else { return };
+        let Ok(_pass) = EXIT.pass() else { return };
         // SAFETY: none of the pool's command buffers is pending.
         unsafe { self.context.device.destroy_command_pool(self.pool, None) };
     }

@@ -1,6 +1,6 @@
 //! Uploads a tuple, runs a WGSL shader on it on the program's own wgpu device, and checks the result.
 
-use tensorferry_core::{ElementType, Error, LiteralRef, Result, Shape};
+use tensorferry_core::{Device, ElementType, Error, LiteralRef, Result, Shape};
 use tensorferry_wgpu::interop::wgpu31::{self, wgpu};
 
 const SHADER: &str = "
@@ -38,7 +38,7 @@ pub(crate) fn main() -> Result<()> {
         cache: None,
     });
 
-    let gpu = wgpu31::open(&device, &queue)?;
+    let gpu = Device::new(wgpu31::from_device(&device, &queue)?)?;
     let x: Vec<f32> = (0..LEN).map(|i| i as f32).collect();
     let y: Vec<f32> = (0..LEN).map(|i| (i % 7) as f32).collect();
     let pair = gpu.upload(LiteralRef::tuple([&x, &y])?)?;
@@ -46,21 +46,21 @@ pub(crate) fn main() -> Result<()> {
 
     // The launch orders the shader after the upload, and the download after the shader.
     let launch = gpu.launch().read(&pair).write(&mut sum);
-    let kernel = |scope: wgpu31::Scope<'_>| {
-        let (inputs, outputs) = (scope.inputs, scope.outputs);
-        let bindings = scope.device.create_bind_group(&wgpu::BindGroupDescriptor {
+    let kernel = |scope: &mut wgpu31::Scope<'_>| {
+        let (inputs, outputs) = (scope.inputs(), scope.outputs());
+        let bindings = scope.device().create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &pipeline.get_bind_group_layout(0),
             entries: &[inputs[0].bind(0)?, inputs[1].bind(1)?, outputs[0].bind(2)?],
         });
-        let mut pass = scope.encoder.begin_compute_pass(&Default::default());
+        let mut pass = scope.encoder().begin_compute_pass(&Default::default());
         pass.set_pipeline(&pipeline);
         pass.set_bind_group(0, &bindings, &[]);
         pass.dispatch_workgroups(LEN.div_ceil(64), 1, 1);
         Ok(())
     };
     // SAFETY: the shader reads the two inputs, and writes the output alone.
-    unsafe { wgpu31::submit(launch, kernel) }?;
+    unsafe { wgpu31::launch(launch, kernel) }?;
 
     let expected: Vec<f32> = x.iter().zip(&y).map(|(x, y)| 2.0 * x + y).collect();
     assert_eq!(sum.to_vec::<f32>()?, expected);

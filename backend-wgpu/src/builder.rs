@@ -1,11 +1,12 @@
 //! Opens a device: one of ours, or the user's.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tensorferry_core::{Error, Result};
 
 use crate::context::Context;
-use crate::process::Pass;
+use crate::process::EXIT;
 use crate::{WgpuBackend, adapter};
 
 /// Options for opening a [`WgpuBackend`].
@@ -36,10 +37,17 @@ impl WgpuBuilder {
 
     /// Opens the device.
     pub fn open(self) -> Result<WgpuBackend> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         let context = match self.source {
             Source::Ordinal(ordinal) => request(ordinal)?,
-            Source::Adopted(device, queue) => Context::new("wgpu:adopted".into(), device, queue)?,
+            Source::Adopted(device, queue) => {
+                static ADOPTED: AtomicUsize = AtomicUsize::new(0);
+                Context::new(
+                    format!("wgpu-adopted:{}", ADOPTED.fetch_add(1, Relaxed)),
+                    device,
+                    queue,
+                )?
+            }
         };
         context.check_alive()?;
         Ok(WgpuBackend::on(context, self.portable))

@@ -11,7 +11,7 @@ use tensorferry_core::{Error, Result};
 use crate::builder::{Source, WgpuBuilder};
 use crate::context::Context;
 use crate::memory::{Chunk, USAGE, WORD, WgpuMemory, WgpuStaging};
-use crate::process::{self, Guarded, Pass};
+use crate::process::{self, EXIT, Guarded};
 use crate::raw::Location;
 use crate::stream::{WgpuEvent, WgpuStream};
 use crate::{adapter, portable, raw};
@@ -69,7 +69,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn allocate(&self, bytes: u64, space: MemorySpace) -> Result<WgpuMemory> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         let size = bytes.next_multiple_of(WORD);
         match self.portable {
             Some(_) => Ok(WgpuMemory::new(self.context.buffer(size, USAGE)?, None)),
@@ -78,7 +78,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn allocate_staging(&self, bytes: usize, direction: Direction) -> Result<WgpuStaging> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         Ok(WgpuStaging(match self.portable {
             Some(_) => Chunk::Portable(portable::Chunk::new(&self.context, bytes, direction)?),
             None => Chunk::Raw(raw::allocate(&self.context, bytes as u64, Location::Host)?),
@@ -86,7 +86,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     unsafe fn map_staging(&self, staging: &mut WgpuStaging, len: usize) -> Result<NonNull<u8>> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         self.context.check_alive()?;
         match &mut staging.0 {
             Chunk::Portable(chunk) => chunk.map(&self.context, len),
@@ -97,7 +97,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     unsafe fn unmap_staging(&self, staging: &mut WgpuStaging) -> Result<()> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         match &mut staging.0 {
             Chunk::Portable(chunk) => chunk.unmap(&self.context),
             Chunk::Raw(_) => Ok(()),
@@ -113,7 +113,7 @@ unsafe impl Backend for WgpuBackend {
         _: &mut WgpuStream,
         batch: &[CopyOp<'_, WgpuMemory, WgpuStaging>],
     ) -> Result<()> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         match &self.portable {
             Some(copier) => copier.copy(&self.context, batch),
             // SAFETY: the caller guarantees bounds, and that no destination overlaps anything.
@@ -122,7 +122,7 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn record(&self, _: &mut WgpuStream) -> Result<WgpuEvent> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         WgpuEvent::record(&self.context)
     }
 
@@ -132,12 +132,12 @@ unsafe impl Backend for WgpuBackend {
     }
 
     fn poll(&self, event: &WgpuEvent) -> Result<bool> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         self.context.wait(event.0, Some(Duration::ZERO))
     }
 
     fn synchronize(&self, event: &WgpuEvent) -> Result<()> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         while !self.context.wait(event.0, None)? {}
         Ok(())
     }
@@ -153,7 +153,7 @@ unsafe impl Backend for WgpuBackend {
         range: Range<u64>,
         word: u32,
     ) -> Result<bool> {
-        let _pass = Pass::new()?;
+        let _pass = EXIT.pass()?;
         if word != 0 {
             return Ok(false);
         }

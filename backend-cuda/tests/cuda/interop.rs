@@ -212,7 +212,9 @@ pub(crate) fn a_context_of_their_own_outlives_the_device() -> Outcome {
     };
     let (gpu, watcher) = (Device::new(cuda::from_context(&context)?)?, Arc::downgrade(&context));
     let stream = context.default_stream();
-    assert!(cuda::record(&primary, &stream).unwrap_err().to_string().contains("another context"));
+    assert!(
+        cuda::record_event(&primary, &stream).unwrap_err().to_string().contains("another context")
+    );
     let sum = add(&gpu, &kernel(&context, "add_leaves")?, None)?;
     let moved = sum.copy_to(&primary)?;
     assert_eq!(moved.to_vec::<f32>()?, floats(3.0));
@@ -254,7 +256,7 @@ pub(crate) fn an_adopted_slice_waits_for_its_writer() -> Outcome {
 pub(crate) fn adopted_memory_keeps_its_owner() -> Outcome {
     let (gpu, theirs) = open()?;
     let slice = Arc::new(theirs.clone_htod(&[9u8; 18])?);
-    let (address, ready) = (slice.device_ptr(&theirs).0, cuda::record(&gpu, &theirs)?);
+    let (address, ready) = (slice.device_ptr(&theirs).0, cuda::record_event(&gpu, &theirs)?);
     let shape = ArrayShape::new(ElementType::U8, [16])?;
     // SAFETY: the bytes are within the slice, which is not used again until the buffer is gone.
     let mut buffer = unsafe { cuda::adopt_memory(&gpu, address + 1, shape, slice.clone(), ready) }?;
@@ -299,7 +301,7 @@ pub(crate) fn events_pass_both_ways() -> Outcome {
 
     stall.hold(&theirs)?;
     let event = theirs.record_event(None)?;
-    let incoming = [cuda::record(&gpu, &theirs)?, cuda::adopt_event(&gpu, &event)?];
+    let incoming = [cuda::record_event(&gpu, &theirs)?, cuda::adopt_event(&gpu, &event)?];
     event.record(&idle)?;
     drop(event);
     assert!(incoming.iter().all(is_pending));
@@ -307,8 +309,8 @@ pub(crate) fn events_pass_both_ways() -> Outcome {
     Event::all(&incoming).wait()?;
 
     let sum = add(&gpu, &function, Some(&stall))?;
-    cuda::wait(&gpu, &theirs, &sum.ready())?;
-    let behind = cuda::record(&gpu, &theirs)?;
+    cuda::export_event(&gpu, &sum.ready(), &theirs)?;
+    let behind = cuda::record_event(&gpu, &theirs)?;
     assert!(is_pending(&behind));
     stall.release();
     Ok(behind.wait()?)

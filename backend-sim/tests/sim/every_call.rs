@@ -35,7 +35,7 @@ fn layouts(a: &Device, b: &Device) -> Result<()> {
 fn writes_and_kernels(a: &Device, _: &Device) -> Result<()> {
     let (mut first, mut second) = (a.zeros(&bytes(12))?, a.zeros(&bytes(12))?);
     first.write_bytes(1, &[1, 2, 3])?;
-    tensorferry_sim::submit(a.launch().read(&first).write(&mut second), |inputs, outputs| {
+    tensorferry_sim::launch(a.launch().read(&first).write(&mut second), |inputs, outputs| {
         outputs[0][..4].copy_from_slice(&inputs[0][..4]);
         Ok(())
     })?;

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use tensorferry_core::{Error, Literal, StreamId, StreamKind};
-use tensorferry_sim::{SimOptions, submit};
+use tensorferry_sim::SimOptions;
 
 use crate::support::{bytes, lab, pattern};
 
@@ -16,11 +16,14 @@ fn kernels_on_several_streams_are_ordered_by_waits_on_the_device() {
             counter.ready().wait()?;
             let stall = controller.stall_all();
             for (step, stream) in sim.streams().enumerate() {
-                submit(sim.launch().write(&mut counter).stream(stream), move |_, outputs| {
-                    assert_eq!(outputs[0], [step as u8; 4]);
-                    outputs[0].fill(step as u8 + 1);
-                    Ok(())
-                })?;
+                tensorferry_sim::launch(
+                    sim.launch().write(&mut counter).stream(stream),
+                    move |_, outputs| {
+                        assert_eq!(outputs[0], [step as u8; 4]);
+                        outputs[0].fill(step as u8 + 1);
+                        Ok(())
+                    },
+                )?;
             }
             stall.release();
             assert_eq!(counter.to_vec::<u8>()?, [sim.streams().count() as u8; 4]);
@@ -37,7 +40,7 @@ fn a_kernel_gets_leaves_and_ranges_in_order() {
         let tuple = sim.upload(Literal::tuple(leaves)?)?;
         let mut output = sim.upload(&[9_u8; 6])?.try_into_mut().unwrap();
         let launch = sim.launch().read(&tuple).write_ranges(&mut output, [(0, 4..6), (0, 1..2)]);
-        submit(launch, |inputs, outputs| {
+        tensorferry_sim::launch(launch, |inputs, outputs| {
             assert_eq!(inputs, [&[1, 2][..], &[], &[3]]);
             outputs[0].copy_from_slice(inputs[0]);
             outputs[1][0] += inputs[2][0];
@@ -54,10 +57,13 @@ fn an_error_or_a_panic_fails_the_outputs_alone() {
         lab(move |lab| {
             let (sim, _) = lab.open(SimOptions::default());
             let (input, mut output) = (sim.upload(&[7_u8])?, sim.zeros(&bytes(1))?);
-            let event = submit(sim.launch().read(&input).write(&mut output), move |_, _| {
-                assert!(!panics, "bad weights");
-                Err(Error::other("bad weights"))
-            })?;
+            let event = tensorferry_sim::launch(
+                sim.launch().read(&input).write(&mut output),
+                move |_, _| {
+                    assert!(!panics, "bad weights");
+                    Err(Error::other("bad weights"))
+                },
+            )?;
             assert!(event.wait().unwrap_err().to_string().contains("bad weights"));
             assert!(output.to_vec::<u8>().is_err());
             assert_eq!(input.to_vec::<u8>()?, [7]);
@@ -73,9 +79,11 @@ fn a_failure_on_the_device_reaches_a_kernel_that_was_already_queued_behind_it() 
         let (mut first, mut second) = (sim.zeros(&bytes(4))?, sim.zeros(&bytes(4))?);
         sim.synchronize()?;
         let stall = controller.stall(StreamKind::Compute);
-        submit(sim.launch().write(&mut first), |_, _| Err(Error::other("bad weights")))?;
+        tensorferry_sim::launch(sim.launch().write(&mut first), |_, _| {
+            Err(Error::other("bad weights"))
+        })?;
         let launch = sim.launch().read(&first).write(&mut second).stream(StreamId::peer(0));
-        let event = submit(launch, |_, _| Ok(()))?;
+        let event = tensorferry_sim::launch(launch, |_, _| Ok(()))?;
         stall.release();
         assert!(event.wait().is_err() && second.to_vec::<u8>().is_err());
         Ok(())
@@ -88,7 +96,7 @@ fn a_kernel_that_blocks_delays_no_other_stream() {
         let (sim, _) = lab.open(SimOptions::default());
         let mut output = sim.zeros(&bytes(1))?;
         let (go, wait) = mpsc::channel();
-        let event = submit(sim.launch().write(&mut output), move |_, outputs| {
+        let event = tensorferry_sim::launch(sim.launch().write(&mut output), move |_, outputs| {
             outputs[0][0] = wait.recv().unwrap();
             Ok(())
         })?;

@@ -6,7 +6,7 @@ use tensorferry_core::{
     ArrayShape, Buffer, DeviceOptions, ElementType, Error, Hints, Literal, Region, Result, Shape,
     StreamId, StreamKind, TransferManager, native,
 };
-use tensorferry_sim::{Fault, SimBackend, SimOptions, submit};
+use tensorferry_sim::{Fault, SimBackend, SimOptions};
 
 use crate::support::{PATIENCE, bytes, lab, on, pattern};
 
@@ -183,7 +183,7 @@ fn a_barrier_covers_the_work_before_earlier_barriers() {
             drop(sim.barrier());
         }
         let mut free = sim.zeros(&bytes(1))?;
-        submit(sim.launch().write(&mut free), |_, _| Ok(()))?.wait()?;
+        tensorferry_sim::launch(sim.launch().write(&mut free), |_, _| Ok(()))?.wait()?;
         let last = sim.barrier();
         assert!(!last.is_complete());
         last.on_done(move |_| _ = done.send(held.ready().is_complete()));

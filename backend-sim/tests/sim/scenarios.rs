@@ -52,7 +52,7 @@ fn a_queued_write_to_a_dropped_buffer_does_not_hit_a_copy() {
             temporary.ready().wait()?;
             let stall = controller.stall(StreamKind::Compute);
             let write =
-                tensorferry_sim::submit(second.launch().write(&mut temporary), |_, out| {
+                tensorferry_sim::launch(second.launch().write(&mut temporary), |_, out| {
                     out[0].fill(1);
                     Ok(())
                 })?;
@@ -192,7 +192,7 @@ fn one_stalled_free_does_not_keep_other_memory_from_being_reused() {
             let mut stuck = sim.zeros_with(&bytes(MIB), &options)?;
             stuck.ready().wait()?;
             let stall = controller.stall(StreamKind::Compute);
-            let kernel = tensorferry_sim::submit(sim.launch().write(&mut stuck), |_, _| Ok(()))?;
+            let kernel = tensorferry_sim::launch(sim.launch().write(&mut stuck), |_, _| Ok(()))?;
             drop(stuck);
             let value = Literal::from(pattern(0, 2 * MIB));
             for _ in 0..100 {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tensorferry_conformance::libtest_mimic::Trial;
 use tensorferry_core::{ArrayShape, Device, ElementType, Error, Event, Launch, Result};
-use tensorferry_vulkan::interop::ash038::{self, Handles, Kernel, Span, ash::vk};
+use tensorferry_vulkan::interop::ash038::{self, Handles, Scope, Span, ash::vk};
 
 use crate::rig::{self, Outcome, trial};
 use crate::user::{self, Gate, OwnBuffer, Submission, Timeline};
@@ -23,6 +23,7 @@ pub(crate) fn trials() -> Vec<Trial> {
         an_adopted_buffer_is_written_at_any_offset,
         a_lent_buffer_is_read_after_its_exported_event,
         a_lent_table_holds_the_leaves_addresses,
+        overwriting_the_shared_queue_does_no_harm,
         an_adopted_device_is_released_last,
         bad_adoptions_are_refused,
     ]
@@ -40,13 +41,8 @@ fn shape(element_type: ElementType, count: u64) -> ArrayShape {
 
 /// Copies the first input to the first output, and then ends with `end`.
 fn copy_kernel(operands: Launch<'_>, end: fn() -> Result<()>) -> Result<Event> {
-    let record = |kernel: &Kernel| {
-        user::copy(
-            kernel.device(),
-            kernel.command_buffer(),
-            &kernel.inputs()[0],
-            &kernel.outputs()[0],
-        );
+    let record = |scope: &Scope| {
+        user::copy(scope.device(), scope.command_buffer(), &scope.inputs()[0], &scope.outputs()[0]);
         end()
     };
     // SAFETY: the one command reads an input and writes an output.
@@ -108,7 +104,7 @@ fn an_adopted_buffer_waits_for_its_semaphore() -> Outcome {
     let (ready, adopted) = unsafe {
         let ready = ash038::adopt_event(&gpu, done.raw, 1, done.clone())?;
         let span = Span::new(own.raw, 256, 4 * COUNT);
-        (ready.clone(), ash038::adopt_buffer(&gpu, span, words, ready, own.clone())?)
+        (ready.clone(), ash038::adopt_memory(&gpu, span, words, own.clone(), ready)?)
     };
     let copied = copy_kernel(gpu.launch().read(&adopted).write(&mut output), || Ok(()))?;
     let download = adopted.download()?;
@@ -131,7 +127,7 @@ fn an_adopted_buffer_is_written_at_any_offset() -> Outcome {
     let adopt = |offset, size| {
         let (span, shape) = (Span::new(own.raw, offset, size), shape(ElementType::U8, size));
         // SAFETY: the span lies in the buffer, and each result is done with before the next is made.
-        unsafe { ash038::adopt_buffer(&gpu, span, shape, Event::all([]), own.clone()) }
+        unsafe { ash038::adopt_memory(&gpu, span, shape, own.clone(), Event::all([])) }
     };
     let mut expected: Vec<u8> = (0..64).collect();
     adopt(0, 64)?.write_bytes(0, &expected)?.wait()?;
@@ -152,24 +148,24 @@ fn a_lent_buffer_is_read_after_its_exported_event() -> Outcome {
     let own = OwnBuffer::new(&handles, 4 * COUNT);
     let gate = Gate::close(&handles);
     copy_kernel(gpu.launch().read(&input).write(&mut produced), || Ok(()))?;
-    let loan = produced.freeze().lend()?;
+    let loan = ash038::lend(&produced.freeze())?;
     let points = ash038::export_event(&gpu, &loan.ready())?;
     let waits: Vec<_> = points.iter().map(|point| (point.semaphore(), point.value())).collect();
-    let lent = ash038::lent_spans(&loan)?;
+    let lent = loan.arrays();
     let span = Span::new(own.raw, 0, 4 * COUNT);
     let reader = Submission::new(&handles, &waits, |device, commands| {
         user::copy(device, commands, &lent[0], &span)
     });
     drop(gate);
     assert!(!waits.is_empty());
-    assert_eq!(ash038::lent_table(&loan)?, None);
+    assert_eq!(loan.table(), None);
 
     let words = lent[0].shape().unwrap().clone();
     // SAFETY: each owner keeps its object, the signal is submitted, and only the copy writes the span.
     let copy = unsafe {
         let read = ash038::adopt_event(&gpu, reader.done.raw, 1, reader.done.clone())?;
         loan.end_after(&read);
-        ash038::adopt_buffer(&gpu, span, words, read, own)?
+        ash038::adopt_memory(&gpu, span, words, own, read)?
     };
     assert_eq!(copy.to_vec::<u32>()?, numbers(1));
     Ok(())
@@ -179,11 +175,11 @@ fn a_lent_table_holds_the_leaves_addresses() -> Outcome {
     let gpu = Device::new(rig::open(0)?)?;
     let leaves = [gpu.upload(numbers(1))?, gpu.upload(Vec::<u32>::new())?, gpu.upload(numbers(2))?];
     let tuple = gpu.tuple(&leaves)?;
-    let loan = tuple.lend()?;
-    let spans = ash038::lent_spans(&loan)?;
-    assert_eq!(spans.iter().map(Span::size).collect::<Vec<_>>(), [4 * COUNT, 0, 4 * COUNT]);
+    let loan = ash038::lend(&tuple)?;
+    let spans = loan.arrays();
+    assert_eq!(spans.iter().map(Span::byte_size).collect::<Vec<_>>(), [4 * COUNT, 0, 4 * COUNT]);
     assert_eq!(spans[1].buffer(), vk::Buffer::null());
-    assert_eq!(ash038::lent_table(&loan)?.map(|table| table.size()), Some(24));
+    assert_eq!(loan.table().map(|table| table.byte_size()), Some(24));
     let addresses = [spans[0].address().unwrap(), 0, spans[2].address().unwrap()];
     assert_eq!(tuple.read_bytes(..)?.wait()?.as_bytes()?, addresses.map(u64::to_le_bytes).concat());
     Ok(())
@@ -206,6 +202,13 @@ fn an_adopted_device_is_released_last() -> Outcome {
     Ok(())
 }
 
+fn overwriting_the_shared_queue_does_no_harm() -> Outcome {
+    let gpu = rig::staged(rig::open(0)?)?;
+    *Handles::of(&gpu)?.queue().lock().unwrap() = vk::Queue::null();
+    assert_eq!(gpu.upload(numbers(1))?.to_vec::<u32>()?, numbers(1));
+    Ok(())
+}
+
 fn bad_adoptions_are_refused() -> Outcome {
     let gpu = Device::new(rig::open(0)?)?;
     let handles = Handles::of(&gpu)?;
@@ -214,7 +217,7 @@ fn bad_adoptions_are_refused() -> Outcome {
         let shape: tensorferry_core::Shape = shape.parse().unwrap();
         let (span, shape) = (Span::new(buffer, 0, size), shape.as_array().unwrap().clone());
         // SAFETY: each of these is refused before the span is used.
-        unsafe { ash038::adopt_buffer(&gpu, span, shape, Event::all([]), own.clone()) }.unwrap_err()
+        unsafe { ash038::adopt_memory(&gpu, span, shape, own.clone(), Event::all([])) }.unwrap_err()
     };
     // SAFETY: both are refused before the queue or the semaphore is used.
     let (family, semaphore) = unsafe {

@@ -152,9 +152,12 @@ impl Drop for OwnBuffer {
 
 /// Records a copy of all of `from` to the start of `to`.
 pub(crate) fn copy(device: &ash::Device, commands: vk::CommandBuffer, from: &Span, to: &Span) {
-    assert!(from.size() <= to.size());
-    let region =
-        vk::BufferCopy { src_offset: from.offset(), dst_offset: to.offset(), size: from.size() };
+    assert!(from.byte_size() <= to.byte_size());
+    let region = vk::BufferCopy {
+        src_offset: from.offset(),
+        dst_offset: to.offset(),
+        size: from.byte_size(),
+    };
     // SAFETY: the tests pass a command buffer that is being recorded, and live spans that lie apart.
     unsafe { device.cmd_copy_buffer(commands, from.buffer(), to.buffer(), &[region]) };
 }

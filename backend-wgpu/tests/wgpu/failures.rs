@@ -39,7 +39,7 @@ fn a_destroyed_device_fails_all_work(rig: &Rig) -> Result<()> {
     }));
     assert_lost(before.to_vec::<u8>());
     assert_lost(wgpu31::record_event(&rig.gpu));
-    assert_lost(wgpu31::open(&rig.device, &rig.queue));
+    assert_lost(wgpu31::from_device(&rig.device, &rig.queue));
     assert_eq!(told.recv(), Ok(wgpu::DeviceLostReason::Destroyed));
     Ok(())
 }

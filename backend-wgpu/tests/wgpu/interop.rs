@@ -33,15 +33,15 @@ pub(crate) const TESTS: &[Test] = tests![
 const DEFAULTS: &TransferOptions = &TransferOptions::new();
 const PATIENCE: Duration = Duration::from_secs(60);
 
-fn submit(launch: Launch<'_>, encode: impl FnOnce(Scope<'_>) -> Result<()>) -> Result<Event> {
+fn submit(launch: Launch<'_>, encode: impl FnOnce(&mut Scope<'_>) -> Result<()>) -> Result<Event> {
     // SAFETY: the kernels here keep to their operands.
-    unsafe { wgpu31::submit(launch, encode) }
+    unsafe { wgpu31::launch(launch, encode) }
 }
 
 fn adopt(rig: &Rig, buffer: &wgpu::Buffer, offset: u64, len: u64) -> Result<BufferMut> {
     let ready = wgpu31::record_event(&rig.gpu)?;
     // SAFETY: the tests touch the bytes themselves only while no transfer does.
-    unsafe { wgpu31::adopt_buffer(&rig.gpu, buffer, offset, bytes(len), (), ready) }
+    unsafe { wgpu31::adopt_memory(&rig.gpu, buffer, offset, bytes(len), (), ready) }
 }
 
 /// Runs a shader that writes the complement of `input` to `output`.
@@ -64,15 +64,16 @@ fn invert(rig: &Rig, input: &BufferRef, output: &mut BufferMut) -> Result<Event>
         cache: None,
     });
     submit(rig.gpu.launch().read(input).write(output), |scope| {
-        let bindings = scope.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        let bindings = scope.device().create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &pipeline.get_bind_group_layout(0),
-            entries: &[scope.inputs[0].bind(0)?, scope.outputs[0].bind(1)?],
+            entries: &[scope.inputs()[0].bind(0)?, scope.outputs()[0].bind(1)?],
         });
-        let mut pass = scope.encoder.begin_compute_pass(&Default::default());
+        let words = scope.outputs()[0].byte_size().div_ceil(4) as u32;
+        let mut pass = scope.encoder().begin_compute_pass(&Default::default());
         pass.set_pipeline(&pipeline);
         pass.set_bind_group(0, &bindings, &[]);
-        pass.dispatch_workgroups(scope.outputs[0].size().div_ceil(4) as u32, 1, 1);
+        pass.dispatch_workgroups(words, 1, 1);
         Ok(())
     })
 }
@@ -114,13 +115,14 @@ fn a_kernel_sees_leaves_and_ranges_in_order(rig: &Rig) -> Result<()> {
     let tuple = rig.gpu.upload(LiteralRef::tuple(&leaves)?)?;
     let mut output = rig.gpu.zeros(&bytes(32).into())?;
     let launch = rig.gpu.launch().read(&tuple).write_ranges(&mut output, [(0, 20..28), (0, 4..16)]);
-    submit(launch, |Scope { encoder, inputs, outputs, .. }| {
-        assert_eq!(inputs.iter().map(|input| input.size()).collect::<Vec<_>>(), [8, 0, 12]);
+    submit(launch, |scope| {
+        let (inputs, outputs, encoder) = (scope.inputs(), scope.outputs(), scope.encoder());
+        assert_eq!(inputs.iter().map(|input| input.byte_size()).collect::<Vec<_>>(), [8, 0, 12]);
         assert_refused(inputs[1].bind(7), "binding 7 has no bytes");
         assert_eq!(outputs[1].shape(), &bytes(32));
         for (from, to) in [&inputs[0], &inputs[2]].into_iter().zip(outputs) {
             let (src, dst) = (from.buffer().unwrap(), to.buffer().unwrap());
-            encoder.copy_buffer_to_buffer(src, from.offset(), dst, to.offset(), to.size());
+            encoder.copy_buffer_to_buffer(src, from.offset(), dst, to.offset(), to.byte_size());
         }
         Ok(())
     })?;
@@ -130,9 +132,10 @@ fn a_kernel_sees_leaves_and_ranges_in_order(rig: &Rig) -> Result<()> {
 }
 
 fn a_failed_kernel_fails_its_outputs_alone(rig: &Rig) -> Result<()> {
-    type Kernel = fn(Scope<'_>) -> Result<()>;
+    type Kernel = fn(&mut Scope<'_>) -> Result<()>;
     let unaligned: Kernel = |scope| {
-        scope.encoder.clear_buffer(scope.outputs[0].buffer().unwrap(), 1, None);
+        let output = scope.outputs()[0].buffer().unwrap();
+        scope.encoder().clear_buffer(output, 1, None);
         Ok(())
     };
     let kernels: [(Kernel, &str); 3] = [
@@ -161,7 +164,7 @@ fn an_adopted_buffer_takes_any_bytes(rig: &Rig) -> Result<()> {
     let ready = wgpu31::record_event(&rig.gpu)?;
     // SAFETY: the buffer is read again only after the owner has been dropped.
     let mut ours =
-        unsafe { wgpu31::adopt_buffer(&rig.gpu, &buffer, 101, bytes(802), owner, ready) }?;
+        unsafe { wgpu31::adopt_memory(&rig.gpu, &buffer, 101, bytes(802), owner, ready) }?;
     assert_eq!(ours.to_vec::<u8>()?, model[101..903]);
 
     ours.write_bytes(0, &[1, 2])?;
@@ -197,24 +200,25 @@ fn unfit_buffers_are_refused(rig: &Rig) -> Result<()> {
 
     let other = Rig::new(rig.portable)?;
     assert_refused(adopt(rig, &other.buffer(64, COPIES), 0, 4), "does not belong");
-    assert_refused(wgpu31::open(&rig.device, &other.queue), "another device");
+    assert_refused(wgpu31::from_device(&rig.device, &other.queue), "another device");
     Ok(())
 }
 
 fn a_loan_outlives_its_buffer(rig: &Rig) -> Result<()> {
     let leaves = [pattern(8, 400), pattern(9, 3 << 20)];
     let tuple = rig.gpu.upload(LiteralRef::tuple(&leaves)?)?;
-    let loan = tuple.lend()?;
+    // SAFETY: the arrays are only read, before the loan ends.
+    let lent = unsafe { wgpu31::lend(&tuple) }?;
     tuple.delete();
     // These would take the memory, were it free.
     let _others = rig.gpu.upload(LiteralRef::tuple([pattern(10, 400), pattern(11, 3 << 20)])?)?;
-    // SAFETY: the operands are only read, before the loan ends.
-    let operands = unsafe { wgpu31::borrow(&loan) }?;
+    let operands = lent.arrays();
     assert_eq!(operands.len(), 2);
     for (operand, leaf) in operands.iter().zip(&leaves) {
-        assert!(rig.read(operand.buffer().unwrap(), operand.offset(), operand.size()) == *leaf);
+        assert!(
+            rig.read(operand.buffer().unwrap(), operand.offset(), operand.byte_size()) == *leaf
+        );
     }
-    loan.end_after(&wgpu31::record_event(&rig.gpu)?);
     Ok(())
 }
 

@@ -62,6 +62,11 @@ impl Stage {
         let place = |index| {
             let other = random.pick(&slots);
             let slot = if index == 0 || random.one_in(3) { slots[0] } else { other };
+            // The others take turns in the second place, so that a few stages meet every pair.
+            let slot = match (index, slots.len() as u64 - 1) {
+                (1, others @ 1..) => slots[1 + (setting % others) as usize],
+                _ => slot,
+            };
             let (one_stream, tiled) = (random.one_in(5), random.one_in(4));
             let setup = Setup { one_stream, staged: random.one_in(2), tiled };
             let side = random.pick(&[PeerSide::Source, PeerSide::Destination]);

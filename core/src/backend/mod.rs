@@ -5,10 +5,12 @@
 mod contract;
 mod copy;
 pub(crate) mod erased;
+mod exit;
 mod host_memory;
 mod info;
 
 pub use contract::Backend;
 pub use copy::{CopyOp, Direction, Place};
+pub use exit::{ExitGuard, ExitPass};
 pub use host_memory::HostMemory;
 pub use info::{DeviceInfo, DeviceKind, StreamKind};

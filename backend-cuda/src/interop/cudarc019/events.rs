@@ -9,7 +9,7 @@ use crate::driver::call;
 use crate::stream::{POLL, Stream};
 
 /// An event for the end of the work that is on your `stream` now.
-pub fn record(device: &Device, stream: &CudaStream) -> Result<Event> {
+pub fn record_event(device: &Device, stream: &CudaStream) -> Result<Event> {
     let context = shared_context(device, stream, "stream")?;
     // SAFETY: the stream is borrowed and of this context, and the event is recorded at once.
     unsafe {
@@ -34,7 +34,7 @@ pub fn adopt_event(device: &Device, event: &CudaEvent) -> Result<Event> {
 ///
 /// It blocks only while the work behind `event` has not reached the driver, or is not this device's.
 /// A failure of that work is returned if it is known by then.
-pub fn wait(device: &Device, stream: &CudaStream, event: &Event) -> Result<()> {
+pub fn export_event(device: &Device, event: &Event, stream: &CudaStream) -> Result<()> {
     let context = shared_context(device, stream, "stream")?;
     native::with_events::<CudaBackend, _>(device, event, |events| {
         context.run(|driver| {

@@ -8,7 +8,7 @@ use tensorferry_core::{
     ArrayShape, Buffer, BufferMut, Device, Error, Event, Loan, MemorySpace, Result, native,
 };
 
-use super::{Span, context_of, record, shared_context, wait};
+use super::{Span, context_of, export_event, record_event, shared_context};
 use crate::CudaBackend;
 use crate::context::Owner;
 use crate::memory::Memory;
@@ -30,7 +30,7 @@ pub fn adopt_slice<T: 'static>(
     }
     // This makes the slice's own stream wait for its uses on any other.
     let address = slice.device_ptr_mut(&stream).0;
-    let ready = record(device, &stream)?;
+    let ready = record_event(device, &stream)?;
     // SAFETY: the slice is device memory of this context and of this size, and is ours alone now.
     unsafe { adopt_memory(device, address, shape, slice, ready) }
 }
@@ -92,7 +92,7 @@ impl Lent {
 impl Drop for Lent {
     fn drop(&mut self) {
         let Some(loan) = self.loan.take() else { return };
-        match record(loan.device(), &self.stream) {
+        match record_event(loan.device(), &self.stream) {
             Ok(end) => loan.end_after(&end),
             Err(Error::DeviceLost { .. }) => {}
             // Nothing can tell when the borrower is done, so the memory must never be reused.
@@ -101,14 +101,14 @@ impl Drop for Lent {
     }
 }
 
-/// Lends the memory of `buffer` to your `stream`, which is made to [`wait`] for its contents.
+/// Lends the memory of `buffer` to your `stream`, which is made to wait for its contents.
 ///
 /// # Safety
 /// The memory is only read, and only by work that is put on `stream`, or joined into it, while the
 /// result lives. For the per-thread stream, the result is dropped on this thread.
 pub unsafe fn lend(buffer: &Buffer, stream: &Arc<CudaStream>) -> Result<Lent> {
     let loan = buffer.lend()?;
-    wait(loan.device(), stream, &loan.ready())?;
+    export_event(loan.device(), &loan.ready(), stream)?;
     let (arrays, table) = native::with_extents::<CudaBackend, _>(&loan, |arrays, table| {
         let span = |extent: &_| Span::new(extent, stream);
         (arrays.iter().map(span).collect(), table.map(span))

@@ -6,8 +6,8 @@
 //! | Open a device on your context or stream | [`from_context`], [`from_stream`] |
 //! | Make a buffer of your memory | [`adopt_slice`], [`adopt_memory`] |
 //! | Read a buffer on your stream | [`lend`] |
-//! | Order your work before the device's | [`record`], [`adopt_event`] |
-//! | Order the device's work before yours | [`wait`] |
+//! | Order your work before the device's | [`record_event`], [`adopt_event`] |
+//! | Order the device's work before yours | [`export_event`] |
 //!
 //! A function that takes a [`Device`] fails if that is not a CUDA device, or if a stream or slice is
 //! of another context.
@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 pub use cudarc;
 use cudarc::driver::{CudaContext, CudaStream};
-pub use events::{adopt_event, record, wait};
+pub use events::{adopt_event, export_event, record_event};
 pub use kernel::{Scope, launch};
 pub use memory::{Lent, adopt_memory, adopt_slice, lend};
 pub use span::Span;
@@ -55,7 +55,7 @@ pub fn from_stream(stream: &Arc<CudaStream>) -> Result<CudaBackend> {
     if stream.cu_stream().addr() == PER_THREAD_STREAM {
         return Err(Error::invalid(
             "the per-thread stream cannot be a device's compute stream; open the device with \
-             `from_context`, and order that stream with `record` and `wait`",
+             `from_context`, and order that stream with `record_event` and `export_event`",
         ));
     }
     let mut backend = from_context(stream.context())?;

@@ -11,7 +11,7 @@ use tensorferry_core::{Error, Result};
 use crate::VulkanBackend;
 use crate::context::{Context, Origin, Queues};
 use crate::physical::Physical;
-use crate::process::{Owner, Pass};
+use crate::process::{self, Owner};
 use crate::queue::SharedQueue;
 
 /// Describes your own Vulkan device, to [`open`](Self::open) a backend on it.
@@ -108,7 +108,7 @@ impl Adoption {
     pub unsafe fn open(self, owner: impl Any + Send + Sync) -> Result<VulkanBackend> {
         static ADOPTED: AtomicUsize = AtomicUsize::new(0);
         let origin = Origin::Adopted { _owner: Owner::new(owner) };
-        let _pass = Pass::unforked()?;
+        let _pass = process::unforked()?;
         // SAFETY: the caller vouches for the handles and the version.
         let mut physical = unsafe { Physical::query(&self.instance, self.physical) }
             .map_err(Error::unsupported)?;

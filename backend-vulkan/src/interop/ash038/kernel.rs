@@ -1,15 +1,14 @@
 //! Runs a user's commands in order with the transfers.
 
 use ash::vk;
-use tensorferry_core::native::{self, Scope};
-use tensorferry_core::{Event, Launch, Result};
+use tensorferry_core::{Event, Launch, Result, native};
 
 use super::{Handles, Span};
 use crate::VulkanBackend;
 
 /// What [`launch`] hands over: a command buffer, and where the operands lie.
 #[derive(Debug)]
-pub struct Kernel {
+pub struct Scope {
     handles: Handles,
     commands: vk::CommandBuffer,
     inputs: Vec<Span>,
@@ -17,7 +16,7 @@ pub struct Kernel {
     tables: Vec<Span>,
 }
 
-impl Kernel {
+impl Scope {
     /// The logical device, to record commands with.
     pub fn device(&self) -> &ash::Device {
         self.handles.device()
@@ -57,16 +56,16 @@ impl Kernel {
 /// until `Device::synchronize` returns. `record` does not end, reset, submit or keep the command
 /// buffer, and does not wait for other work of the device.
 pub unsafe fn launch(
-    operands: Launch<'_>,
-    record: impl FnOnce(&Kernel) -> Result<()>,
+    launch: Launch<'_>,
+    record: impl FnOnce(&Scope) -> Result<()>,
 ) -> Result<Event> {
-    let enqueue = |scope: Scope<'_, VulkanBackend>| {
+    let enqueue = |scope: native::Scope<'_, VulkanBackend>| {
         scope.stream.check_computes()?;
         let (commands, _pass) = scope.stream.commands()?;
         let [inputs, outputs, tables] = [&scope.inputs, &scope.outputs, &scope.tables]
             .map(|extents| extents.iter().map(Span::of).collect());
-        record(&Kernel { handles: Handles::new(scope.backend), commands, inputs, outputs, tables })
+        record(&Scope { handles: Handles::new(scope.backend), commands, inputs, outputs, tables })
     };
     // SAFETY: the caller keeps to the operands, and a barrier precedes the stream's later work.
-    unsafe { native::submit(operands, enqueue) }
+    unsafe { native::submit(launch, enqueue) }
 }

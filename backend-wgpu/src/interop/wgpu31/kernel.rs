@@ -2,22 +2,39 @@
 
 use tensorferry_core::{Event, Launch, Result, native};
 
-use super::Operand;
+use super::Span;
 use crate::{WgpuBackend, raw};
 
-/// What [`submit`] hands to a kernel.
+/// What [`launch`] hands to a kernel.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Scope<'a> {
+    device: &'a wgpu::Device,
+    encoder: &'a mut wgpu::CommandEncoder,
+    inputs: &'a [Span],
+    outputs: &'a [Span],
+}
+
+impl<'a> Scope<'a> {
     /// The device, for making bind groups.
-    pub device: &'a wgpu::Device,
+    pub fn device(&self) -> &'a wgpu::Device {
+        self.device
+    }
+
     /// A new encoder, which is finished and submitted when the kernel returns.
-    pub encoder: &'a mut wgpu::CommandEncoder,
+    pub fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
+        self.encoder
+    }
+
     /// What is read, in the order of the [`Launch`], with a tuple's arrays depth first.
-    pub inputs: &'a [Operand],
+    pub fn inputs(&self) -> &'a [Span] {
+        self.inputs
+    }
+
     /// What is written. Each array lies in another wgpu buffer than the launch's other arrays, unless
     /// the user adopted them from one.
-    pub outputs: &'a [Operand],
+    pub fn outputs(&self) -> &'a [Span] {
+        self.outputs
+    }
 }
 
 /// Calls `encode` to record commands on the operands of `launch`, submits them, and returns their
@@ -32,16 +49,16 @@ pub struct Scope<'a> {
 /// operand that is a whole array and was not adopted includes the rest of its last 4-byte word. The
 /// buffers are not destroyed, or used after the call. `encode` does not wait for other work of the
 /// device.
-pub unsafe fn submit(
+pub unsafe fn launch(
     launch: Launch<'_>,
-    encode: impl FnOnce(Scope<'_>) -> Result<()>,
+    encode: impl FnOnce(&mut Scope<'_>) -> Result<()>,
 ) -> Result<Event> {
     let enqueue = |scope: native::Scope<'_, WgpuBackend>| {
         let context = &scope.backend.context;
-        let (inputs, outputs) = (&Operand::all(&scope.inputs), &Operand::all(&scope.outputs));
+        let (inputs, outputs) = (&Span::all(&scope.inputs), &Span::all(&scope.outputs));
         let device = &context.device;
         let commands =
-            context.encode(|encoder| encode(Scope { device, encoder, inputs, outputs }))?;
+            context.encode(|encoder| encode(&mut Scope { device, encoder, inputs, outputs }))?;
         let publish = raw::publish(context, scope.outputs.iter().filter_map(|out| out.memory))?;
         context.submit([commands].into_iter().chain(publish)).map(drop)
     };

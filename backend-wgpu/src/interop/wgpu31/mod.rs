@@ -2,21 +2,21 @@
 //!
 //! | To | Call |
 //! |---|---|
-//! | Use your own device | [`open`], or [`builder`] for options |
+//! | Use your own device | [`from_device`], or [`builder`] for options |
 //! | Reach the device behind `wgpu:N` | [`device_and_queue`] |
-//! | Run a shader on buffers | [`submit`] |
-//! | Wrap your buffer | [`adopt_buffer`] |
-//! | Borrow ours | [`borrow`] |
+//! | Run a shader on buffers | [`launch`] |
+//! | Wrap your buffer | [`adopt_memory`] |
+//! | Borrow ours | [`lend`] |
 //! | Order our work after yours | [`record_event`] |
 //! | Order your work after ours | [`export_event`] |
 //!
 //! Each fails if the [`Device`] has another backend.
 
-mod buffers;
 mod kernel;
+mod memory;
 
-pub use buffers::{Operand, adopt_buffer, borrow};
-pub use kernel::{Scope, submit};
+pub use kernel::{Scope, launch};
+pub use memory::{Lent, Span, adopt_memory, lend};
 use tensorferry_core::{Device, Error, Event, Result, native};
 pub use wgpu;
 
@@ -24,16 +24,16 @@ use crate::builder::Source;
 use crate::stream::WgpuEvent;
 use crate::{WgpuBackend, WgpuBuilder};
 
-/// Opens the user's own device and its queue, under the name `wgpu:adopted`.
+/// Opens a backend on your device and its queue, for [`Device::new`]. Its name is `wgpu-adopted:N`.
 ///
 /// The device's error handler and its device-lost callback are left alone, and its limits apply. It
 /// is polled from this library's threads, so the callbacks of `map_async` and
 /// `on_submitted_work_done` may run there: they must not wait for a transfer.
-pub fn open(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Device> {
-    Device::new(builder(device, queue).open()?)
+pub fn from_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<WgpuBackend> {
+    builder(device, queue).open()
 }
 
-/// Like [`open`], with options. Pass the backend to [`Device::with_options`].
+/// Like [`from_device`], with options.
 pub fn builder(device: &wgpu::Device, queue: &wgpu::Queue) -> WgpuBuilder {
     WgpuBuilder::new(Source::Adopted(device.clone(), queue.clone()))
 }

@@ -1,9 +1,12 @@
 //! Our memory as wgpu buffers, and the user's wgpu buffers as our memory.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use tensorferry_core::native::{self, Extent};
-use tensorferry_core::{ArrayShape, BufferMut, Device, Error, Event, Loan, MemorySpace, Result};
+use tensorferry_core::{
+    ArrayShape, Buffer, BufferMut, Device, Error, Event, Loan, MemorySpace, Result,
+};
 use wgpu::BufferUsages;
 use wgpu::wgc::resource::ParentDevice as _;
 
@@ -13,14 +16,14 @@ use crate::{WgpuBackend, raw};
 
 /// An array, or a range of one, in a wgpu buffer that may hold other arrays too.
 #[derive(Debug, Clone)]
-pub struct Operand {
+pub struct Span {
     buffer: Option<wgpu::Buffer>,
     offset: u64,
     size: u64,
     shape: ArrayShape,
 }
 
-impl Operand {
+impl Span {
     pub(super) fn all(extents: &[Extent<'_, WgpuBackend>]) -> Vec<Self> {
         // Only a tuple's table has no shape, and wgpu has no addresses to put in one.
         let operand = |extent: &Extent<'_, WgpuBackend>| {
@@ -31,20 +34,20 @@ impl Operand {
         extents.iter().filter_map(operand).collect()
     }
 
-    /// The buffer, unless the operand is empty. One that this library allocated has the usages
+    /// The buffer, unless the span is empty. One that this library allocated has the usages
     /// `STORAGE`, `UNIFORM`, `COPY_SRC` and `COPY_DST`.
     pub fn buffer(&self) -> Option<&wgpu::Buffer> {
         self.buffer.as_ref()
     }
 
-    /// Where the operand starts in the buffer. An array that this library allocated starts where a
+    /// Where the span starts in the buffer. An array that this library allocated starts where a
     /// binding can.
     pub fn offset(&self) -> u64 {
         self.offset
     }
 
     /// The length in bytes.
-    pub fn size(&self) -> u64 {
+    pub fn byte_size(&self) -> u64 {
         self.size
     }
 
@@ -53,8 +56,8 @@ impl Operand {
         &self.shape
     }
 
-    /// The operand as an entry of a bind group, with its size rounded up to a multiple of 4. An empty
-    /// operand is an error.
+    /// The span as an entry of a bind group, with its size rounded up to a multiple of 4. An empty
+    /// span is an error.
     pub fn bind(&self, binding: u32) -> Result<wgpu::BindGroupEntry<'_>> {
         let buffer = self.buffer().ok_or_else(|| {
             Error::invalid(format!("binding {binding} has no bytes, which wgpu cannot bind"))
@@ -65,18 +68,46 @@ impl Operand {
     }
 }
 
-/// Blocks until the work that makes a loan's data is in the queue, and returns its arrays, depth
-/// first. Commands that are submitted afterwards see the data.
-///
-/// After submitting them, end the loan with `loan.end_after(&record_event(device)?)`.
+/// A buffer's memory, on loan to the device's queue. After this is dropped, the memory stays as it is
+/// until the work that was in the queue by then has ended.
+#[derive(Debug)]
+pub struct Lent {
+    /// Taken by `drop`.
+    loan: Option<Loan>,
+    arrays: Vec<Span>,
+}
+
+impl Lent {
+    /// Each array of the buffer, depth first.
+    pub fn arrays(&self) -> &[Span] {
+        &self.arrays
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        let Some(loan) = self.loan.take() else { return };
+        match super::record_event(loan.device()) {
+            Ok(end) => loan.end_after(&end),
+            Err(Error::DeviceLost { .. }) => {}
+            // Nothing can tell when the borrower is done, so the memory must never be reused.
+            Err(_) => std::mem::forget(loan),
+        }
+    }
+}
+
+/// Lends the memory of `buffer` to your own commands. It blocks until the work that makes the
+/// contents is in the queue, so commands that are submitted afterwards see them.
 ///
 /// # Safety
-/// Of each buffer only the operand is read. Nothing is written or destroyed, and all commands that
-/// use the operands complete before the loan ends.
-pub unsafe fn borrow(loan: &Loan) -> Result<Vec<Operand>> {
-    super::backend(loan.device())?;
+/// Of each wgpu buffer only the span is read, and only by commands that are submitted while the
+/// result lives. Nothing is written or destroyed.
+pub unsafe fn lend(buffer: &Buffer) -> Result<Lent> {
+    super::backend(buffer.device())?;
+    let loan = buffer.lend()?;
     native::with_events::<WgpuBackend, _>(loan.device(), &loan.ready(), |_| ())?;
-    native::with_extents(loan, |arrays, _| Operand::all(arrays))
+    let arrays = native::with_extents(&loan, |arrays, _| Span::all(arrays))?;
+    Ok(Lent { loan: Some(loan), arrays })
 }
 
 /// Makes a buffer of the bytes at `offset` in the user's `buffer`, which hold an array of the device
@@ -88,12 +119,12 @@ pub unsafe fn borrow(loan: &Loan) -> Result<Vec<Operand>> {
 /// # Safety
 /// Until `owner` is dropped, `buffer` is not destroyed or mapped. After `ready`, the bytes are touched
 /// only through the result, though they may be read if it is never written.
-pub unsafe fn adopt_buffer(
+pub unsafe fn adopt_memory(
     device: &Device,
     buffer: &wgpu::Buffer,
     offset: u64,
     shape: ArrayShape,
-    owner: impl Send + Sync + 'static,
+    owner: impl Any + Send + Sync,
     ready: Event,
 ) -> Result<BufferMut> {
     let backend = super::backend(device)?;

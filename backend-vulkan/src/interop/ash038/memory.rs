@@ -4,7 +4,9 @@ use std::any::Any;
 
 use ash::vk;
 use tensorferry_core::native::{self, Extent};
-use tensorferry_core::{ArrayShape, BufferMut, Device, Error, Event, Loan, MemorySpace, Result};
+use tensorferry_core::{
+    ArrayShape, Buffer, BufferMut, Device, Error, Event, Loan, MemorySpace, Result,
+};
 
 use super::handles::context_of;
 use crate::VulkanBackend;
@@ -25,7 +27,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// The `size` bytes at `offset` of `buffer`, for [`adopt_buffer`].
+    /// The `size` bytes at `offset` of `buffer`, for [`adopt_memory`].
     pub fn new(buffer: vk::Buffer, offset: u64, size: u64) -> Self {
         Self { buffer, offset, size, address: None, shape: None }
     }
@@ -59,7 +61,7 @@ impl Span {
     }
 
     /// The length in bytes.
-    pub fn size(&self) -> u64 {
+    pub fn byte_size(&self) -> u64 {
         self.size
     }
 
@@ -89,12 +91,12 @@ impl Span {
 /// be used by all of [`Handles::queue_families`](super::Handles::queue_families), and is valid until
 /// `owner` is dropped. Once `ready` has completed, nothing touches the span but through the result,
 /// though it may be read if the result is never written.
-pub unsafe fn adopt_buffer(
+pub unsafe fn adopt_memory(
     device: &Device,
     span: Span,
     shape: ArrayShape,
-    ready: Event,
     owner: impl Any + Send + Sync,
+    ready: Event,
 ) -> Result<BufferMut> {
     let (owner, bytes) = (Owner::new(owner), shape.byte_size());
     let context = context_of(device)?;
@@ -117,16 +119,43 @@ pub unsafe fn adopt_buffer(
     unsafe { native::adopt_memory::<VulkanBackend>(device, memory, 0, shape, ready) }
 }
 
-/// The memory of each array of a loan, depth first.
-///
-/// It may be read from [`Loan::ready`] on, for as long as the loan lives.
-pub fn lent_spans(loan: &Loan) -> Result<Vec<Span>> {
-    context_of(loan.device())?;
-    native::with_extents(loan, |arrays, _| arrays.iter().map(Span::of).collect())
+/// A buffer's memory, on loan. It may be read from [`ready`](Self::ready) on, until this is dropped.
+#[derive(Debug)]
+pub struct Lent {
+    loan: Loan,
+    arrays: Vec<Span>,
+    table: Option<Span>,
 }
 
-/// The root table of a lent tuple, if it has one. It may be read like [`lent_spans`].
-pub fn lent_table(loan: &Loan) -> Result<Option<Span>> {
-    context_of(loan.device())?;
-    native::with_extents(loan, |_, table| table.filter(|it| it.memory.is_some()).map(Span::of))
+impl Lent {
+    /// Each array of the buffer, depth first.
+    pub fn arrays(&self) -> &[Span] {
+        &self.arrays
+    }
+
+    /// The table of the buffer, if it is a tuple that has one.
+    pub fn table(&self) -> Option<&Span> {
+        self.table.as_ref()
+    }
+
+    /// The event to wait for before reading, with [`export_event`](super::export_event).
+    pub fn ready(&self) -> Event {
+        self.loan.ready()
+    }
+
+    /// Keeps the memory as it is until `event`, the end of your reads, has completed.
+    pub fn end_after(self, event: &Event) {
+        self.loan.end_after(event);
+    }
+}
+
+/// Lends the memory of `buffer` to your own submissions, for reading.
+pub fn lend(buffer: &Buffer) -> Result<Lent> {
+    context_of(buffer.device())?;
+    let loan = buffer.lend()?;
+    let (arrays, table) = native::with_extents(&loan, |arrays, table| {
+        let table = table.filter(|table| table.memory.is_some());
+        (arrays.iter().map(Span::of).collect(), table.map(Span::of))
+    })?;
+    Ok(Lent { loan, arrays, table })
 }
