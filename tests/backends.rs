@@ -34,6 +34,7 @@ fn main() -> ExitCode {
         .with_target(vulkan)
         .with_backend("wgpu", WgpuBackend::new)
         .with_backend("cuda", CudaBackend::new)
+        .with_backend("wgpu-portable", |n| WgpuBackend::builder(n).portable(true).open())
         .trials();
     // The suite's one trial for a bad environment variable has no device in its name.
     trials.retain(|trial| !trial.name().contains("::") || crosses_backends(trial.name()));

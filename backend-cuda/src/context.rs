@@ -14,8 +14,8 @@ use crate::driver::{Driver, call};
 use crate::error::Failure;
 use crate::event::EventPool;
 
-/// Only frees take a pass. A wait that was refused one would
-/// release host memory that a copy still uses.
+/// Only frees take a pass. A wait that was refused one would release host memory that a copy still
+/// uses.
 static EXIT: ExitGuard = ExitGuard::new("cuda");
 
 /// Every object holds one of these, so that it can be dropped after its backend.

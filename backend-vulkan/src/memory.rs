@@ -163,6 +163,11 @@ impl Memory {
         purpose: Purpose,
         usage: vk::BufferUsageFlags,
     ) -> Result<Self> {
+        // Safe code can call the backend with any size, and the driver checks none.
+        let (id, most) = (&context.id, context.physical.largest_allocation);
+        if !(1..=most).contains(&bytes) {
+            return Err(Error::invalid(format!("{id} allocates 1 to {most} bytes, not {bytes}")));
+        }
         let _pass = context.enter()?;
         let (mut memory, needs) = Self::create_buffer(context, bytes, usage, false)?;
         memory.bind(needs, purpose, usage, None)?;

@@ -44,6 +44,15 @@ impl WgpuBackend {
         Self { context: Guarded::new(context), info, portable: (!raw).then(Guarded::default) }
     }
 
+    /// Safe code can call the backend with any size, and wgpu-hal checks none.
+    fn check_size(&self, bytes: u64) -> Result<()> {
+        let (id, most) = (self.info.id(), self.info.largest_allocation());
+        if !(1..=most).contains(&bytes) {
+            return Err(Error::invalid(format!("{id} allocates 1 to {most} bytes, not {bytes}")));
+        }
+        Ok(())
+    }
+
     fn location(&self, space: MemorySpace) -> Location {
         match self.info.kind() {
             _ if space == MemorySpace::PINNED_HOST => Location::Host,
@@ -70,6 +79,7 @@ unsafe impl Backend for WgpuBackend {
 
     fn allocate(&self, bytes: u64, space: MemorySpace) -> Result<WgpuMemory> {
         let _pass = EXIT.pass()?;
+        self.check_size(bytes)?;
         let size = bytes.next_multiple_of(WORD);
         match self.portable {
             Some(_) => Ok(WgpuMemory::new(self.context.buffer(size, USAGE)?, None)),
@@ -79,6 +89,7 @@ unsafe impl Backend for WgpuBackend {
 
     fn allocate_staging(&self, bytes: usize, direction: Direction) -> Result<WgpuStaging> {
         let _pass = EXIT.pass()?;
+        self.check_size(bytes as u64)?;
         Ok(WgpuStaging(match self.portable {
             Some(_) => Chunk::Portable(portable::Chunk::new(&self.context, bytes, direction)?),
             None => Chunk::Raw(raw::allocate(&self.context, bytes as u64, Location::Host)?),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tensorferry_conformance::libtest_mimic::Trial;
+use tensorferry_core::backend::{Backend, Direction};
 use tensorferry_core::{ArrayShape, Device, ElementType, Error, Event, Launch, Result};
 use tensorferry_vulkan::interop::ash038::{self, Handles, Scope, Span, ash::vk};
 
@@ -24,6 +25,7 @@ pub(crate) fn trials() -> Vec<Trial> {
         a_lent_buffer_is_read_after_its_exported_event,
         a_lent_table_holds_the_leaves_addresses,
         overwriting_the_shared_queue_does_no_harm,
+        sizes_outside_the_contract_are_refused,
         an_adopted_device_is_released_last,
         bad_adoptions_are_refused,
     ]
@@ -206,6 +208,17 @@ fn overwriting_the_shared_queue_does_no_harm() -> Outcome {
     let gpu = rig::staged(rig::open(0)?)?;
     *Handles::of(&gpu)?.queue().lock().unwrap() = vk::Queue::null();
     assert_eq!(gpu.upload(numbers(1))?.to_vec::<u32>()?, numbers(1));
+    Ok(())
+}
+
+fn sizes_outside_the_contract_are_refused() -> Outcome {
+    let backend = rig::open(0)?;
+    for bytes in [0, usize::MAX] {
+        let memory = backend.allocate(bytes as u64, tensorferry_core::MemorySpace::DEVICE);
+        for refused in [memory, backend.allocate_staging(bytes, Direction::Upload)] {
+            assert!(refused.unwrap_err().to_string().contains("allocates 1 to"));
+        }
+    }
     Ok(())
 }
 

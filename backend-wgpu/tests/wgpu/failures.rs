@@ -16,6 +16,7 @@ pub(crate) const TESTS: &[Test] = tests![
     destroying_during_transfers_ends_them,
     mapped_memory_outlives_a_destroyed_device,
     a_leaf_above_the_users_limit_is_refused,
+    sizes_outside_the_contract_are_refused,
     a_missing_ordinal_is_unavailable,
     buffers_outlive_every_device_handle,
     a_process_exits_cleanly_during_transfers,
@@ -88,6 +89,15 @@ fn a_leaf_above_the_users_limit_is_refused(rig: &Rig) -> Result<()> {
     assert_eq!(rig.gpu.info().largest_allocation(), limit);
     assert_refused(rig.gpu.zeros(&bytes(limit + 1).into()), &limit.to_string());
     assert_eq!(rig.gpu.upload(&[7u8])?.to_vec::<u8>()?, [7]);
+    Ok(())
+}
+
+fn sizes_outside_the_contract_are_refused(rig: &Rig) -> Result<()> {
+    let backend = rig.gpu.backend::<WgpuBackend>().unwrap();
+    for bytes in [0, usize::MAX] {
+        assert_refused(backend.allocate(bytes as u64, MemorySpace::DEVICE), "allocates 1 to");
+        assert_refused(backend.allocate_staging(bytes, Direction::Upload), "allocates 1 to");
+    }
     Ok(())
 }
 
