@@ -196,6 +196,7 @@ pub(crate) fn quietly(code: impl FnOnce()) {
 }
 
 /// A user's value, whose `Drop` may panic. Unguarded, two of those in one list abort the process.
+#[derive(Clone)]
 pub(crate) struct Quiet<T>(ManuallyDrop<T>);
 
 impl<T> Quiet<T> {

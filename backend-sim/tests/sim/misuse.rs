@@ -75,6 +75,8 @@ fn several_owners_that_panic_when_dropped_stop_nothing() {
         let leaf = |shift| Literal::from_bytes(Brittle(pattern(shift, 4)), shape.clone());
         let hold = sim.hold(sim.streams())?;
         let pair = sim.upload(Literal::tuple([leaf(0)?, leaf(1)?])?)?;
+        let object = || Literal::opaque(std::sync::Arc::new(Brittle(Vec::new())));
+        drop(sim.upload(Literal::tuple([object(), object(), Literal::scalar(1_u8)])?)?);
         let pages = vec![sim.pin(Brittle(pattern(2, 4)))?, sim.pin(Brittle(pattern(6, 4)))?];
         let regions = [Region::new(0, 0, 4), Region::new(0, 4, 4).src_leaf(1)];
         let mut joined = sim.zeros(&bytes(8))?;

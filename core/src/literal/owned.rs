@@ -47,7 +47,7 @@ enum Data {
     /// In row-major order, whatever the layout.
     Strings(Arc<Vec<String>>),
     Tuple(Arc<Vec<Literal>>),
-    Opaque(Arc<dyn Any + Send + Sync>),
+    Opaque(Quiet<Arc<dyn Any + Send + Sync>>),
     Token,
 }
 
@@ -98,7 +98,7 @@ impl Literal {
 
     /// A shared object that stays on the host and travels with its tuple (V9).
     pub fn opaque(object: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { shape: Shape::Opaque, data: Data::Opaque(object) }
+        Self { shape: Shape::Opaque, data: Data::Opaque(Quiet::new(object)) }
     }
 
     /// A token, which has no data.
