@@ -80,6 +80,7 @@ impl Provider {
 /// Adds a backend from another crate, so that [`devices`] lists it and [`open`] finds `name:N`.
 ///
 /// `list` describes the devices, or says why there are none. `open` makes the one with an ordinal.
+/// Each listed id must be `name:N`, since that is what users and [`open_default`] then open.
 /// The name is made of lower-case letters, digits, `-` and `_`, and must not be taken.
 pub fn register<B: Backend>(
     name: &str,
@@ -176,9 +177,14 @@ fn find(name: &str) -> Result<(Arc<Provider>, usize)> {
             ));
         }
         let names: Vec<_> = providers.iter().map(|provider| provider.name.as_str()).collect();
+        if names.is_empty() {
+            let reason = "this program has no backend; turn on a feature such as `cpu`";
+            return Err(Error::unavailable(name.escape_debug(), reason));
+        }
         return Err(Error::invalid(format!(
-            "unknown device {name:?}: the backends are {}",
-            names.join(", ")
+            "unknown device {name:?}: the backends are {}, and a name looks like {}:0",
+            names.join(", "),
+            names[0]
         )));
     };
     match ordinal.parse() {

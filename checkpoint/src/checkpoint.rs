@@ -61,7 +61,12 @@ impl Checkpoint {
     /// The tensor called `name`. If there is none, the error names it.
     pub fn get(&self, name: &str) -> Result<&Buffer> {
         let position = self.position(name).ok_or_else(|| {
-            Error::invalid(format_args!("none of the {} tensors is named {name:?}", self.len()))
+            // Exports of one model often differ by a prefix, such as `transformer.`.
+            let near = self.names().find(|own| own.ends_with(name) || name.ends_with(own));
+            Error::invalid(match near {
+                Some(near) => format!("no tensor is named {name:?}, but one is named {near:?}"),
+                None => format!("no tensor is named {name:?}; `names` lists all {}", self.len()),
+            })
         })?;
         Ok(&self.buffers[position])
     }

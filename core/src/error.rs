@@ -44,7 +44,7 @@ pub enum Error {
     Mismatch { expected: String, found: String },
 
     /// A range or an index lies outside its buffer, tuple or dimension.
-    #[error("{what}: {length} at offset {offset} does not fit in {size}")]
+    #[error("{what}: {} outside 0..{size}", span(*offset, *length))]
     #[non_exhaustive]
     OutOfBounds { what: &'static str, offset: u64, length: u64, size: u64 },
 
@@ -106,6 +106,14 @@ pub enum Error {
     /// An error from outside this crate, such as a kernel's or a file's.
     #[error(transparent)]
     Other(Arc<dyn std::error::Error + Send + Sync>),
+}
+
+/// An index or a range, with the verb for [`Error::OutOfBounds`].
+fn span(offset: u64, length: u64) -> String {
+    match length {
+        0 | 1 => format!("{offset} is"),
+        _ => format!("{offset}..{} reaches", u128::from(offset) + u128::from(length)),
+    }
 }
 
 impl Error {

@@ -43,6 +43,8 @@ pub(crate) fn find_in(folder: &Path) -> Result<PathBuf, Cause> {
         .iter()
         .find(is_pickle)
         .map(|name| format!("; if {name:?} is a PyTorch pickle, convert it to safetensors"));
+    let is_cache = names.iter().any(|name| name == "snapshots");
+    let hint = hint.or_else(|| is_cache.then(|| "; name one of the folders in snapshots".into()));
     Err(Cause::content(format_args!(
         "the folder has neither a model.safetensors.index.json nor a .safetensors file{}",
         hint.unwrap_or_default()

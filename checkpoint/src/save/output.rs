@@ -39,7 +39,11 @@ impl Output {
         }
         let temporary = builder.tempfile_in(folder).map_err(|error| {
             let kind = error.kind();
-            io::Error::new(kind, format!("cannot create a file in {}: {kind}", folder.display()))
+            let why = match kind {
+                io::ErrorKind::NotFound => "there is no such folder; create it first".into(),
+                _ => kind.to_string(),
+            };
+            io::Error::new(kind, format!("cannot create a file in {}: {why}", folder.display()))
         })?;
         if let Some(permissions) = permissions {
             // Some file systems have no permissions to set, and then there are none to keep.

@@ -75,6 +75,7 @@ fn scalars_empty_tensors_and_any_names_load() {
         assert_eq!(host_bytes(weights.get("scalar").unwrap()), pattern(8));
         assert_eq!(weights.metadata()["\"é\"\n"], "{}\0");
         assert!(weights.get("absent").unwrap_err().to_string().contains("\"absent\""));
+        assert!(weights.get("model.scalar").unwrap_err().to_string().ends_with("\"scalar\""));
 
         let nothing = load(fixture("nothing.safetensors"), &device).unwrap();
         assert_eq!(nothing.tuple().unwrap().shape().to_string(), "()");

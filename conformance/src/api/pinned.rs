@@ -115,6 +115,8 @@ fn pages_come_back_from_a_failure(rig: &Rig) -> Step {
     let (page, outcome) =
         buffer.write_pinned_regions(pinned_with(&device, &data)?, &too_far, &PLAIN).wait();
     refused!(outcome, OutOfBounds, "source", "100");
+    refused!(buffer.read_pinned(device.pinned(99)?).wait().1, Mismatch, "99", "_regions");
+    refused!(buffer.write_pinned(Vec::new()).wait().1, Mismatch, "each leaf", "_regions");
     let whole = [Region::new(0, 0, 100)];
     let (sender, receiver) = mpsc::channel();
     let read = failed(&device, "u8[100]")?.read_pinned_regions(page, &whole, &PLAIN);

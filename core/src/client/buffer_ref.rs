@@ -17,6 +17,17 @@ use crate::{Error, Result};
 /// to. A function that only reads takes `&BufferRef`, as it would take `&str`.
 ///
 /// Every read sees all earlier writes of its bytes and no later one, and fails if one of those did.
+///
+/// ```
+/// # use tensorferry_core::*;
+/// fn first(buffer: &BufferRef) -> Result<f32> {
+///     Ok(buffer.to_vec()?[0])
+/// }
+///
+/// fn sum(device: &Device) -> Result<f32> {
+///     Ok(first(&device.upload(&[1.0_f32])?)? + first(&device.zeros(&"f32[2]".parse()?)?)?)
+/// }
+/// ```
 #[repr(C)]
 pub struct BufferRef {
     pub(super) state: State,

@@ -26,7 +26,8 @@ fn check_row_major(shape: &ArrayShape, call: &str) -> Result<()> {
         return Ok(());
     }
     Err(Error::unsupported(format!(
-        "{call} needs a row-major device layout, not {shape}; duplicate the buffer to one first"
+        "{call} needs a row-major device layout, not {shape}; \
+         `duplicate_with` and `TransferOptions::layout` make a copy that has one"
     )))
 }
 

@@ -178,7 +178,7 @@ impl Literal {
     fn plain(&self) -> Result<(&ArrayShape, *const u8)> {
         match (&self.shape, &self.data) {
             (Shape::Array(shape), Data::Bytes { start, .. }) => Ok((shape, start.0)),
-            _ => Err(self.is_not("an array of numbers")),
+            _ => Err(self.shape.not_numbers()),
         }
     }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Share;
+use crate::Result;
 use crate::literal::Literal;
 use crate::shape::{ArrayShape, Shape};
 use crate::stream::{Deps, Event};
-use crate::{Error, Result};
 
 /// A value on a device. Clones share the memory.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl ShapedBuffer {
     pub(crate) fn array_shape(&self) -> Result<&ArrayShape> {
         let plain =
             self.device_shape.as_array().filter(|_| !matches!(self.content, Content::Host(_)));
-        plain.ok_or_else(|| Error::mismatch("an array of numbers", self.shape.brief()))
+        plain.ok_or_else(|| self.shape.not_numbers())
     }
 
     /// Calls `visit` on every node, parents first.

@@ -32,6 +32,13 @@ impl Shape {
         TupleShape::new(elements.into_iter().map(Ok)).map(Self::Tuple)
     }
 
+    /// The error for a call that needs an array of numbers, which this is not.
+    #[cold]
+    pub(crate) fn not_numbers(&self) -> Error {
+        let hint = if self.as_tuple().is_some() { ", such as one `element` or leaf" } else { "" };
+        Error::mismatch(format_args!("an array of numbers{hint}"), self.brief())
+    }
+
     /// The array's shape, if this is an array.
     #[inline]
     pub fn as_array(&self) -> Option<&ArrayShape> {

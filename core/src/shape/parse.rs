@@ -150,7 +150,10 @@ impl<'a> Parser<'a> {
     fn element_type(&mut self) -> Result<ElementType> {
         let word = self.word();
         let found = ElementType::ALL.iter().find(|element| element.name() == word);
-        let found = found.ok_or_else(|| self.expected("an element type such as `f32` or `s8`"))?;
+        let found = found.ok_or_else(|| match ours_for(word) {
+            Some(ours) => self.expected(format_args!("an element type such as `{ours}`")),
+            None => self.expected("an element type such as `f32` or `s8`"),
+        })?;
         self.advance(word.len())?;
         Ok(*found)
     }
@@ -278,4 +281,23 @@ from_str! {
         Shape::Tuple(tuple) => Ok(tuple),
         other => Err(Error::mismatch("a tuple", other.brief())),
     },
+}
+
+/// The element type that Rust or NumPy calls `name`.
+fn ours_for(name: &str) -> Option<ElementType> {
+    if name == "bool" {
+        return Some(ElementType::Pred);
+    }
+    let prefixes = [
+        ("int", "s"),
+        ("i", "s"),
+        ("uint", "u"),
+        ("float", "f"),
+        ("bfloat", "bf"),
+        ("complex", "c"),
+    ];
+    prefixes.into_iter().find_map(|(theirs, ours)| {
+        let bits = name.strip_prefix(theirs)?;
+        ElementType::ALL.iter().copied().find(|own| own.name().strip_prefix(ours) == Some(bits))
+    })
 }

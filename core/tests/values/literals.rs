@@ -108,7 +108,7 @@ fn a_tuple_holds_every_kind_of_leaf() {
     assert_eq!(leaves[0].as_strings().unwrap(), ["a", "é"]);
     assert_eq!(leaves[1].as_opaque().unwrap().downcast_ref(), Some(&7u32));
 
-    assert_refused(tuple.element(2), "does not fit in 2");
+    assert_refused(tuple.element(2), "outside 0..2");
     assert_refused(tuple.as_bytes(), "expected an array");
     assert_refused(tuple.to_layout(Layout::row_major(0)), "expected an array");
     assert_refused(leaves[0].as_array(), "found string[2]");

@@ -29,8 +29,8 @@ fn same_bytes_ignores_only_what_moves_no_byte() {
 #[test]
 fn a_wrong_index_is_refused() {
     assert_refused(array("f32[2,3]").element_offset(&[1]), "needs 2 numbers");
-    assert_refused(array("f32[2,3]").element_offset(&[1, 3]), "does not fit in 3");
-    assert_refused(array("f32[0]").element_offset(&[0]), "does not fit in 0");
+    assert_refused(array("f32[2,3]").element_offset(&[1, 3]), "3 is outside 0..3");
+    assert_refused(array("f32[0]").element_offset(&[0]), "outside 0..0");
 }
 
 #[test]

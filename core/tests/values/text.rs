@@ -132,3 +132,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn rust_and_numpy_type_names_are_told_ours() {
+    for (theirs, ours) in [("i32", "s32"), ("int64", "s64"), ("bfloat16", "bf16"), ("bool", "pred")]
+    {
+        let message = format!("{theirs}[2]").parse::<Shape>().unwrap_err().to_string();
+        assert!(message.contains(&format!("such as `{ours}`, but")), "{message}");
+    }
+}

@@ -103,8 +103,8 @@ fn slices_follow_the_layout() {
     assert_eq!(block.to_vec::<u8>().unwrap(), [2, 3, 5, 6]);
     assert_eq!(block.slice([1, 0], [1, 2]).unwrap().to_vec::<u8>().unwrap(), [5, 6]);
     assert_eq!(block.slice([2, 0], [0, 2]).unwrap().shape(), &array("u8[0,2]"));
-    assert_refused(block.slice([1, 0], [2, 1]), "does not fit in 2");
-    assert_refused(block.slice([u64::MAX, 0], [2, 1]), "does not fit in 2");
+    assert_refused(block.slice([1, 0], [2, 1]), "outside 0..2");
+    assert_refused(block.slice([u64::MAX, 0], [2, 1]), "outside 0..2");
     assert_refused(block.slice([0], [1]), "needs 2 starts");
     for text in ["u8[2]{0:T(2)}", "u4[4]{0:E(4)}"] {
         let whole = ArrayRef::from_bytes(&[0; 2], array(text)).unwrap();
