@@ -9,3 +9,4 @@ mod misuse;
 mod random;
 mod scenarios;
 mod support;
+mod waits;
