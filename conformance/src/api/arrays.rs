@@ -154,13 +154,13 @@ fn known_values_have_known_bytes(rig: &Rig) -> Step {
     let tiled = device.upload_with(matrix, &to_shape("u8[2,3]{1,0:T(2,2)}")?)?;
     has_bytes(&tiled, &[1, 2, 4, 5, 3, 0, 6, 0])?;
     let nibbles = Literal::from_bytes(Vec::from_iter(0..=8u8), array("u4[9]")?)?;
-    has_bytes(&*device.upload(&nibbles)?, &[0x10, 0x32, 0x54, 0x76, 0x08])?;
+    has_bytes(&device.upload(&nibbles)?, &[0x10, 0x32, 0x54, 0x76, 0x08])?;
     let signed = Vec::from_iter(-4..=4i8);
     let s4 = ArrayRef::new(&signed, [3, 3])?.with_element_type(ElementType::S4)?;
     let buffer = device.upload(s4)?;
     has_bytes(&buffer, &[0xDC, 0xFE, 0x10, 0x32, 0x04])?;
     same("s4 values", buffer.to_vec()?, signed)?;
-    has_bytes(&*device.upload(&[0x0403_0201_u32])?, &0x0403_0201_u32.to_ne_bytes())
+    has_bytes(&device.upload(&[0x0403_0201_u32])?, &0x0403_0201_u32.to_ne_bytes())
 }
 
 fn mismatched_calls_are_refused(rig: &Rig) -> Step {

@@ -120,7 +120,7 @@ fn callbacks_run_once_and_stop_nothing(rig: &Rig) -> Step {
     ensure!(blocked.try_recv().is_err(), "a callback ran before its event");
     drop(hold);
     gates.iter().try_for_each(|_| receive(&blocked))?;
-    downloads(&*buffer.duplicate()?, &value)?;
+    downloads(&buffer.duplicate()?, &value)?;
     // One for an event that is long over.
     let done = buffer.download()?;
     done.event().wait()?;

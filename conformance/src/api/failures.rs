@@ -43,7 +43,7 @@ fn a_failure_reaches_its_dependents_alone(rig: &Rig) -> Step {
         dependents.iter().try_for_each(|(what, event)| poisoned(what, event.wait()))?;
         poisoned("a download into a slice", bad.to_vec::<f32>())?;
         for tuple in [tuple, copy, converted] {
-            holds(&*tuple.element(0)?, &value)?;
+            holds(&tuple.element(0)?, &value)?;
         }
     }
     nothing_in_use(&device)

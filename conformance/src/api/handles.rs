@@ -65,7 +65,7 @@ fn donation_needs_the_only_claim(rig: &Rig) -> Step {
     holds(&buffer, &value)?;
 
     let twice = given_back(device.tuple([buffer.clone(), buffer])?, "holding one buffer twice")?;
-    downloads(&*twice.element(1)?, &value)?;
+    downloads(&twice.element(1)?, &value)?;
     let (tuple, _) = rig.put(&device, 0, MIXED)?;
     let leaf = tuple.element(4)?;
     let tuple = given_back(tuple, "a handle to an element")?;
@@ -124,7 +124,7 @@ fn reshape_and_bitcast_share_the_memory(rig: &Rig) -> Step {
     refused!(buffer.bitcast(ElementType::C128), InvalidArgument, "c128");
     let columns = buffer.duplicate_with(&PLAIN.clone().column_major())?;
     refused!(columns.reshape([24]), Unsupported, "row-major");
-    holds(&*columns.bitcast(ElementType::S32)?, &value.with_element_type(ElementType::S32)?)?;
+    holds(&columns.bitcast(ElementType::S32)?, &value.with_element_type(ElementType::S32)?)?;
     let home = address(&buffer)?;
     buffer.delete();
     for (alias, text) in aliases {
@@ -206,7 +206,7 @@ fn a_kept_literal_costs_no_transfer(rig: &Rig) -> Step {
     // A transfer would never end.
     let hold = device.hold(device.streams())?;
     downloads(&tuple, &value)?;
-    downloads(&*tuple.element(0)?, value.element(0)?)?;
+    downloads(&tuple.element(0)?, value.element(0)?)?;
     same_bytes("a kept borrowed value", &borrowed.to_vec()?, value.element(1)?.as_bytes()?)?;
     drop(hold);
     holds(&tuple, &value)?;
@@ -259,7 +259,7 @@ fn delete_ends_the_handle_and_its_clones(rig: &Rig) -> Step {
     refused!(clone.addresses(), Deleted);
     same("the shape of a deleted buffer", clone.shape(), value.shape())?;
     drop(given_back(clone, "being deleted")?);
-    downloads(&*tuple.element(0)?, &value)?;
+    downloads(&tuple.element(0)?, &value)?;
     tuple.delete();
     refused!(tuple.element(0), Deleted);
     ensure!(device.stats().memory.in_use >= 4000, "memory was freed under a queued read");
@@ -284,7 +284,7 @@ fn views_and_loans_keep_the_memory(rig: &Rig) -> Step {
     for (found, expected) in view.leaves().zip(value.leaves()) {
         same_bytes("a view of a deleted buffer", found.as_bytes()?, expected.as_bytes()?)?;
     }
-    holds(&*device.upload(view)?, &value)?;
+    holds(&device.upload(view)?, &value)?;
     nothing_in_use(&device)?;
 
     let buffer = device.upload(&value)?;
@@ -323,14 +323,14 @@ fn reused_memory_shows_no_old_bytes(rig: &Rig) -> Step {
             Ok(device.synchronize()?)
         };
         dirty()?;
-        has_bytes(&*device.zeros_with(&shape(text)?, &to_shape(text)?)?, &vec![0; size as usize])?;
+        has_bytes(&device.zeros_with(&shape(text)?, &to_shape(text)?)?, &vec![0; size as usize])?;
         dirty()?;
         let value = rig.value(0, text)?;
-        holds(&*device.upload_with(&value, &to_shape(text)?)?, &value)?;
+        holds(&device.upload_with(&value, &to_shape(text)?)?, &value)?;
         if size < 5000 {
             let plain = device.upload(&value)?;
             dirty()?;
-            holds(&*plain.duplicate_with(&to_shape(text)?)?, &value)?;
+            holds(&plain.duplicate_with(&to_shape(text)?)?, &value)?;
             dirty()?;
             let raw = plain.download_with(&to_shape(text)?)?.wait()?;
             let expected = super::values::laid_out(value.as_bytes()?, &array(text)?)?;
@@ -355,5 +355,5 @@ fn no_invalid_bool_is_handed_out(rig: &Rig) -> Step {
     if let Ok(bools) = literal.as_slice() {
         same("a literal's borrowed bools", as_bytes(bools), vec![0, 1, 1, 1])?;
     }
-    has_bytes(&*buffer.duplicate_with(&to_shape("pred[4]{0:E(1)}")?)?, &[0b1110])
+    has_bytes(&buffer.duplicate_with(&to_shape("pred[4]{0:E(1)}")?)?, &[0b1110])
 }

@@ -39,7 +39,7 @@ fn kernels_are_ordered_with_transfers(rig: &Rig) -> Step {
         }
         // A donated output, and an input that is dropped at once.
         let mut donated = donate(device.upload(&values[1])?)?;
-        native.copy(device.launch().read(&*device.upload(&values[0])?).write(&mut donated))?;
+        native.copy(device.launch().read(&device.upload(&values[0])?).write(&mut donated))?;
         let usurper = device.upload(&values[1])?;
         holds(&donated, &values[0])?;
         downloads(&usurper, &values[1])?;
@@ -147,11 +147,11 @@ fn adopted_memory_waits_for_its_event(rig: &Rig) -> Step {
     let (gate, mut filler) = device.reserve(&shape("u8[1]")?)?;
     let mut adopted = (native.adopt)(&device, array("f32[5,7]{0,1}")?, gate.ready())?;
     let written = adopted.write(&value)?;
-    downloads(&*device.upload(&value)?, &value)?;
+    downloads(&device.upload(&value)?, &value)?;
     waits("a write into memory that is not ready", &written)?;
     filler.write(0, &[1u8])?;
     holds(&adopted, &value)?;
-    holds(&*device.tuple([adopted.freeze()])?.duplicate()?, &Literal::tuple([value])?)?;
+    holds(&device.tuple([adopted.freeze()])?.duplicate()?, &Literal::tuple([value])?)?;
     let spoilt = (native.adopt)(&device, array("u8[9]")?, Event::failed(planted()))?;
     poisoned("memory whose event failed", spoilt.to_vec::<u8>())
 }

@@ -113,5 +113,5 @@ fn values_move_between_memory_spaces(rig: &Rig) -> Step {
     let buffer = device.upload_with(&value, &to_shape(split)?)?;
     ensure!(device.stats().pinned.in_use >= 16, "a pinned leaf is not in the pinned pool");
     holds(&buffer, &value)?;
-    holds(&*buffer.duplicate()?, &value)
+    holds(&buffer.duplicate()?, &value)
 }

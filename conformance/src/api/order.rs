@@ -143,7 +143,7 @@ fn pages_move_while_compute_is_held(rig: &Rig) -> Step {
     cache.write_pinned_regions(pages, &restore, &PLAIN).wait().1?;
     // Nor does anything with a fresh destination wait for compute.
     let (fresh, fresh_value) = rig.put(&device, 0, MIXED)?;
-    downloads(&*device.tuple([fresh.duplicate()?])?.element(0)?, &fresh_value)?;
+    downloads(&device.tuple([fresh.duplicate()?])?.element(0)?, &fresh_value)?;
     device.zeros(fresh.shape())?.ready().wait()?;
     waits("work on the held compute stream", &busy)?;
     drop(hold);
@@ -214,7 +214,7 @@ fn streams_are_picked_or_avoided(rig: &Rig) -> Step {
     for free in 0..3 {
         let hold = device.hold(device.streams().filter(|stream| stream.index() != free))?;
         let picked = device.upload_with(&value, &on(StreamId::upload((free + 1) % 3)))?;
-        downloads(&*device.upload(&value)?.duplicate()?, &value)?;
+        downloads(&device.upload(&value)?.duplicate()?, &value)?;
         waits("an upload on a picked, held stream", &picked.ready())?;
         drop(hold);
         holds(&picked, &value)?;
@@ -264,7 +264,7 @@ fn ready_work_overtakes_held_work(rig: &Rig) -> Step {
     let reads = [copy.download()?, target.download()?];
     let barrier = device.barrier();
     let (ready, ready_value) = rig.put(&device, 1, "u8[400000]")?;
-    downloads(&*ready.duplicate()?, &ready_value)?;
+    downloads(&ready.duplicate()?, &ready_value)?;
     same("the staging that waiting work holds", device.stats().staging.in_use, 0)?;
     waits("work on unfilled data", &Event::all(reads.iter().map(|read| read.event())))?;
     waits("a barrier behind it", &barrier)?;

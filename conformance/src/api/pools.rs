@@ -113,7 +113,7 @@ fn lack_of_memory_is_an_error_that_leaks_nothing(rig: &Rig) -> Step {
     refused!(device.reserve(&shape("(u8[5], u8[3145728], u8[3145728])")?), OutOfMemory);
     device.synchronize()?;
     same("the memory in use after four refusals", device.stats().memory.in_use, 3 * MIB)?;
-    downloads(&*kept.duplicate()?, &value)?;
+    downloads(&kept.duplicate()?, &value)?;
 
     let vast = ArrayRef::strided(&[1u8], [100_000_000, 100_000_000], [0, 0], 0)?;
     let largest = device.info().largest_allocation();
@@ -168,7 +168,7 @@ fn the_wait_for_memory_is_bounded(rig: &Rig) -> Step {
     refused!(device.zeros(&bytes(2 * MIB)?), OutOfMemory);
     drop(hold);
     device.synchronize()?;
-    has_bytes(&*device.zeros(&bytes(2 * MIB)?)?, &vec![0; 2 * MIB as usize])
+    has_bytes(&device.zeros(&bytes(2 * MIB)?)?, &vec![0; 2 * MIB as usize])
 }
 
 fn staging_is_bounded_whatever_the_data(rig: &Rig) -> Step {
@@ -179,7 +179,7 @@ fn staging_is_bounded_whatever_the_data(rig: &Rig) -> Step {
     let held = device.upload_with(&data, &on(StreamId::upload(1)))?;
     let large = device.upload(&data)?;
     let held_read = large.download_with(&on(StreamId::download(1)))?;
-    has_bytes(&*large.duplicate_with(&PLAIN.clone().route(Route::Host))?, &data)?;
+    has_bytes(&large.duplicate_with(&PLAIN.clone().route(Route::Host))?, &data)?;
     let mut target = writable(&device, &data[..40_000])?;
     (1..=100).try_for_each(|start| target.write(&data[start..][..40_000]).map(drop))?;
     has_bytes(&target, &data[100..][..40_000])?;

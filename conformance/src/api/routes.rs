@@ -35,8 +35,8 @@ fn every_route_moves_leaves_and_builds_tables(rig: &Rig) -> Step {
     if shares {
         same(
             "a shared leaf's address",
-            address(&*best.element(0)?)?,
-            address(&*source.element(0)?)?,
+            address(&best.element(0)?)?,
+            address(&source.element(0)?)?,
         )?;
     } else {
         refused!(source.copy_to_with(&to, &by(Route::Shared)), Unsupported, from.id(), to.id());
@@ -60,8 +60,8 @@ fn every_route_moves_leaves_and_builds_tables(rig: &Rig) -> Step {
     }
     // More than one chunk of the default size.
     let (large, value) = rig.put(&from, 1, "u8[4300001]")?;
-    has_bytes(&*large.copy_to_with(&to, &by(Route::Host))?, value.as_bytes()?)?;
-    has_bytes(&*large.copy_to(&to)?, value.as_bytes()?)
+    has_bytes(&large.copy_to_with(&to, &by(Route::Host))?, value.as_bytes()?)?;
+    has_bytes(&large.copy_to(&to)?, value.as_bytes()?)
 }
 
 fn layouts_are_converted_on_the_way(rig: &Rig) -> Step {
@@ -107,13 +107,13 @@ fn each_leaf_follows_its_own_source(rig: &Rig) -> Step {
         let onward = copy.copy_to(&from)?;
         drop(source);
         filler.write(1, value.element(1)?)?;
-        downloads(&*onward.element(1)?, value.element(1)?)?;
+        downloads(&onward.element(1)?, value.element(1)?)?;
         waits("a copy of an unfilled leaf", &copy.element(0)?.ready())?;
         filler.fail_leaf(2, planted())?;
         poisoned("a copy of a failed leaf", onward.element(2)?.download()?.wait())?;
         waits("the whole copy", &copy.ready())?;
         filler.write(0, value.element(0)?)?;
-        holds(&*copy.element(0)?, value.element(0)?)?;
+        holds(&copy.element(0)?, value.element(0)?)?;
         poisoned("the whole copy", copy.ready().wait())?;
         poisoned("a later copy", copy.copy_to(&from)?.download()?.wait())?;
     }
@@ -158,7 +158,7 @@ fn opposite_copies_do_not_deadlock(rig: &Rig) -> Step {
     drop(held);
     on_threads(2, |side| {
         let ((source, value), to) = &ends[side];
-        downloads(&*source.copy_to_with(to, &options[0])?, value)
+        downloads(&source.copy_to_with(to, &options[0])?, value)
     })?;
     for (download, value) in pending {
         same_value("a copy against the traffic", &download.wait()?, value)?;

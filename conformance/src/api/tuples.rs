@@ -55,8 +55,8 @@ fn a_tuple_shares_its_children(rig: &Rig) -> Step {
     ensure!(grown < 100_000, "a tuple of existing buffers took {grown} more bytes");
     let submitted = after.submissions - before.submissions;
     ensure!(submitted <= 1, "one table took {submitted} submissions");
-    same("an element's address", address(&*tuple.element(2)?)?, address(&big)?)?;
-    same("an inner table's address", address(&*tuple.element(1)?)?, address(&inner)?)?;
+    same("an element's address", address(&tuple.element(2)?)?, address(&big)?)?;
+    same("an inner table's address", address(&tuple.element(1)?)?, address(&inner)?)?;
     drop((big, inner));
     let usurper = rig.put(&device, 3, "u8[100000]")?;
     has_tables(&tuple)?;
@@ -72,7 +72,7 @@ fn users_wait_for_the_table_and_every_child(rig: &Rig) -> Step {
     let (late, mut filler) = device.reserve(late_value.shape())?;
     let tuple = device.tuple([&there, &late])?;
     let download = tuple.download()?;
-    downloads(&*tuple.element(0)?, &there_value)?;
+    downloads(&tuple.element(0)?, &there_value)?;
     waits("a tuple with an unfilled child", &tuple.ready())?;
     waits("its download", download.event())?;
     filler.write(0, &late_value)?;
@@ -135,7 +135,7 @@ fn empty_values_need_no_backend(rig: &Rig) -> Step {
     }
     drop(holds_all);
     let (buffer, value) = rig.put(&device, 0, "(f32[0], (), u8[2,0,3], s32[])")?;
-    holds(&*buffer.copy_to(&other)?, &value)?;
+    holds(&buffer.copy_to(&other)?, &value)?;
     let spoiled = device.tuple([failed(&device, "u8[4]")?])?;
     poisoned("a tuple of a failed value", spoiled.copy_to(&other)?.ready().wait())
 }
@@ -148,7 +148,7 @@ fn strings_and_opaque_objects_stay_on_the_host(rig: &Rig) -> Step {
         from.upload(Literal::tuple([Literal::opaque(object.clone()), numbers.clone()])?)?;
     let moved = buffer.copy_to(&to)?;
     has_tables(&moved)?;
-    holds(&*moved.element(1)?, &numbers)?;
+    holds(&moved.element(1)?, &numbers)?;
     let back = moved.download()?.wait()?;
     let found = Arc::as_ptr(back.element(0)?.as_opaque()?).cast::<u32>();
     same("the address of the opaque object", found, Arc::as_ptr(&object))?;
