@@ -54,8 +54,7 @@ pub(crate) struct Pool {
     /// Guards how many dropped allocations are still held by queued work, and how many were freed.
     doomed: Mutex<(usize, u64)>,
     freed: Condvar,
-    in_use: AtomicU64,
-    peak: AtomicU64,
+    usage: Usage,
     reserved: AtomicU64,
     allocations: AtomicUsize,
 }
@@ -63,6 +62,13 @@ pub(crate) struct Pool {
 #[derive(Default)]
 #[repr(align(128))]
 struct Shard(Mutex<Arena>);
+
+/// Every allocation changes it, so it has a cache line apart from what every allocation reads.
+#[repr(align(128))]
+struct Usage {
+    in_use: AtomicU64,
+    peak: AtomicU64,
+}
 
 #[derive(Default)]
 struct Cache {
@@ -106,8 +112,7 @@ impl Pool {
             trimming: Mutex::default(),
             doomed: Mutex::default(),
             freed: Condvar::new(),
-            in_use: AtomicU64::new(0),
-            peak: AtomicU64::new(0),
+            usage: Usage { in_use: AtomicU64::new(0), peak: AtomicU64::new(0) },
             reserved: AtomicU64::new(0),
             allocations: AtomicUsize::new(0),
         })
@@ -115,8 +120,8 @@ impl Pool {
 
     pub(crate) fn stats(&self) -> PoolStats {
         PoolStats {
-            in_use: self.in_use.load(Ordering::Relaxed),
-            peak_in_use: self.peak.load(Ordering::Relaxed),
+            in_use: self.usage.in_use.load(Ordering::Relaxed),
+            peak_in_use: self.usage.peak.load(Ordering::Relaxed),
             reserved: self.reserved.load(Ordering::Relaxed),
             limit: self.limit,
             driver_allocations: self.allocations.load(Ordering::Relaxed) as u64,
@@ -173,7 +178,7 @@ impl Pool {
                 break;
             }
         }
-        let in_use = self.in_use.load(Ordering::Relaxed);
+        let in_use = self.usage.in_use.load(Ordering::Relaxed);
         Err(Error::OutOfMemory {
             device: self.name.clone(),
             requested: size,
@@ -243,7 +248,8 @@ impl Pool {
                 slab
             }
             None => {
-                let bloated = cache.bytes > CACHE_FLOOR.max(self.peak.load(Ordering::Relaxed));
+                let bloated =
+                    cache.bytes > CACHE_FLOOR.max(self.usage.peak.load(Ordering::Relaxed));
                 drop(cache);
                 if bloated {
                     self.trim_large();
@@ -280,9 +286,9 @@ impl Pool {
     }
 
     fn count(&self, block: Block) -> Block {
-        let in_use = self.in_use.fetch_add(block.size, Ordering::Relaxed) + block.size;
-        if in_use > self.peak.load(Ordering::Relaxed) {
-            self.peak.fetch_max(in_use, Ordering::Relaxed);
+        let in_use = self.usage.in_use.fetch_add(block.size, Ordering::Relaxed) + block.size;
+        if in_use > self.usage.peak.load(Ordering::Relaxed) {
+            self.usage.peak.fetch_max(in_use, Ordering::Relaxed);
         }
         block
     }
@@ -316,11 +322,11 @@ impl Drop for Block {
             Home::Small { pool, shard, position } => {
                 // The arena still has the slab, so whoever trims it is the one who frees it.
                 drop(slab);
-                pool.in_use.fetch_sub(self.size, Ordering::Relaxed);
+                pool.usage.in_use.fetch_sub(self.size, Ordering::Relaxed);
                 pool.small[*shard].0.lock().give_back(*position, self.size);
             }
             Home::Large(pool) => {
-                pool.in_use.fetch_sub(self.size, Ordering::Relaxed);
+                pool.usage.in_use.fetch_sub(self.size, Ordering::Relaxed);
                 let mut cache = pool.large.lock();
                 cache.clock += 1;
                 cache.bytes += self.size;

@@ -43,6 +43,8 @@ impl DeviceStats {
     }
 }
 
+// Keeps the reference count, which every call changes, off the cache line that every call reads.
+#[repr(align(128))]
 pub(crate) struct Engine {
     pub(crate) hardware: Arc<Hardware>,
     pub(crate) streams: Streams,
