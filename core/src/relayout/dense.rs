@@ -34,6 +34,27 @@ pub(crate) fn streams(total_bytes: u64) -> bool {
 /// A shorter run does not repay the fence after streaming stores.
 const LEAST_STREAMED: usize = 4096;
 
+/// `memcpy`, around a trap: on AMD's Zen 3, the `rep movsb` that glibc uses from about 2 KiB runs at a
+/// twentieth of its speed when the destination is just ahead of the source within a page.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+unsafe fn cached(ends: Ends, len: usize) {
+    const PIECE: usize = 2048;
+    let lead = ends.dst.addr().wrapping_sub(ends.src.addr()) % 4096;
+    // SAFETY: the caller's promise, and the pieces make up `len`.
+    unsafe {
+        if cfg!(target_arch = "x86_64") && len > PIECE && (1..LINE).contains(&lead) {
+            for at in (0..len).step_by(PIECE) {
+                ends.dst.add(at).copy_from_nonoverlapping(ends.src.add(at), PIECE.min(len - at));
+            }
+        } else {
+            ends.dst.copy_from_nonoverlapping(ends.src, len);
+        }
+    }
+}
+
 impl Writer<'_> {
     /// # Safety
     /// As for [`std::ptr::copy_nonoverlapping`].
@@ -62,7 +83,7 @@ impl Writer<'_> {
                 self.stream(ends, len, &mut Ahead::none());
                 fence();
             } else {
-                ends.dst.copy_from_nonoverlapping(ends.src, len);
+                cached(ends, len);
             }
         }
     }

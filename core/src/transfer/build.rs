@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::job::{Choice, Job};
 use super::work::End;
-use super::{Engine, Route, TransferOptions};
+use super::{Engine, GenericTransferManager, Route, TransferManager, TransferOptions};
 use crate::backend::StreamKind;
 use crate::literal::zeroed_vec;
 use crate::memory::{Allocation, Content, Request, ShapedBuffer, Share, Tuple};
@@ -171,6 +171,9 @@ impl Engine {
     }
 
     fn node_size(&self, device_shape: &Shape) -> Result<u64> {
+        if self.options.has_generic_manager {
+            return Ok(GenericTransferManager.byte_size(device_shape));
+        }
         Error::catch(|| Ok(self.options.manager.byte_size(device_shape)))
     }
 

@@ -242,6 +242,15 @@ impl Engine {
         if let Some(shape) = options.whole_shape(host)? {
             return Ok(shape.clone());
         }
+        // The common case, in which nothing changes, need not build a second tree.
+        let is_packed =
+            |leaf: &Shape| leaf.as_array().is_some_and(|array| array.element_type().is_sub_byte());
+        if self.options.has_generic_manager
+            && !options.names_a_shape()
+            && !host.leaves().any(is_packed)
+        {
+            return Ok(host.clone());
+        }
         let space =
             options.memory_space.filter(|&space| self.pools.iter().any(|(own, _)| *own == space));
         let hints = Hints::new(space.unwrap_or(MemorySpace::DEVICE));

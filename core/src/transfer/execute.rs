@@ -53,7 +53,7 @@ impl Work {
 
     /// Whether running it takes less time than handing it to another thread, and cannot wait.
     pub(super) fn is_quick(&self, engine: &Engine) -> bool {
-        const QUICK_BYTES: u64 = 256 << 10;
+        const QUICK_BYTES: u64 = 1 << 20;
         let reads_a_source =
             |part: &Part| matches!(part, Part::Produce { from: Producer::Source(..), .. });
         self.needs_no_staging()

@@ -129,8 +129,9 @@ pub(super) unsafe fn run(parts: &[Part], streaming: bool) -> Result<()> {
     if total < PARALLEL_FROM || parallel::threads() == 1 {
         return parts.iter().try_for_each(whole);
     }
-    let grain =
-        (total / (2 * parallel::threads() as u64)).next_power_of_two().clamp(TASK.start, TASK.end);
+    // A copy that fits the cores' own caches is split once, since its parts are over too soon to balance.
+    let shares = parallel::threads() as u64 * if total <= TASK.end { 1 } else { 2 };
+    let grain = (total / shares).next_power_of_two().clamp(TASK.start, TASK.end);
     // A task is a run of whole parts, or a cut of one.
     let mut tasks: Vec<(Range<usize>, Option<Range<u64>>)> = Vec::new();
     let (mut first, mut bytes) = (0, 0);

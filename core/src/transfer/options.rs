@@ -25,6 +25,7 @@ pub enum PeerSide {
 #[must_use]
 pub struct DeviceOptions {
     pub(super) manager: Arc<dyn TransferManager>,
+    pub(super) has_generic_manager: bool,
     pub(super) memory_limit: Option<u64>,
     pub(super) pinned_limit: Option<u64>,
     pub(super) staging_limit: u64,
@@ -39,6 +40,7 @@ impl DeviceOptions {
     pub fn new() -> Self {
         Self {
             manager: Arc::new(GenericTransferManager),
+            has_generic_manager: true,
             memory_limit: None,
             pinned_limit: None,
             staging_limit: 64 << 20,
@@ -52,6 +54,7 @@ impl DeviceOptions {
     /// Chooses device shapes with `manager`, in place of [`GenericTransferManager`].
     pub fn transfer_manager(mut self, manager: impl TransferManager) -> Self {
         self.manager = Arc::new(manager);
+        self.has_generic_manager = false;
         self
     }
 

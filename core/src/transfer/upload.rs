@@ -50,6 +50,9 @@ impl<'a> HostLeaf<'a> {
         };
         match self {
             Self::Borrowed(array) => source(array),
+            Self::Owned(literal) if literal.shape().as_array() == Some(shape) => {
+                Ok((literal.as_bytes()?.as_ptr(), None))
+            }
             Self::Owned(literal) => source(&literal.as_array()?),
         }
     }
