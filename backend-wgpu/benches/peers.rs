@@ -44,7 +44,6 @@ fn main() -> Result<()> {
     let data = &data[..LEAVES * LEAF];
     let mut group = start(&mut criterion, "10,000 leaves of 1 KiB", data);
     group.bench_function("one wgpu buffer for each leaf", |bencher| {
-        // Dropping the buffers is left out of this case alone: wgpu takes quadratic time over it.
         let upload = || {
             let leaf = |bytes| {
                 let buffer = plain.buffer(LEAF);
@@ -55,7 +54,7 @@ fn main() -> Result<()> {
             plain.finish();
             buffers
         };
-        bencher.iter_batched(|| (), |()| upload(), criterion::BatchSize::PerIteration);
+        time_without_drop(bencher, upload);
     });
     uploads(group, &devices, data, || LiteralRef::tuple(data.chunks(LEAF)))?;
 
@@ -80,7 +79,13 @@ fn start<'a>(
     group
 }
 
-/// Times whole uploads of `value`, whose bytes are `data`, with allocation and drop included.
+/// Leaves out dropping the result, over which wgpu takes time that is quadratic in the buffers.
+fn time_without_drop<T>(bencher: &mut criterion::Bencher<'_>, mut upload: impl FnMut() -> T) {
+    bencher.iter_batched(|| (), |()| upload(), criterion::BatchSize::PerIteration);
+}
+
+/// Times whole uploads of `value`, whose bytes are `data`, with allocation included: once with the
+/// drop too, and once without, as the peers are.
 fn uploads<'a>(
     mut group: BenchmarkGroup<'_, WallTime>,
     devices: &[(&str, Device)],
@@ -96,6 +101,9 @@ fn uploads<'a>(
         let leaves = back.leaves().map(|leaf| leaf.as_bytes()).collect::<Result<Vec<_>>>()?;
         assert!(leaves.concat() == data, "the {name} changed the data");
         group.bench_function(*name, |bencher| bencher.iter(|| upload().expect("the upload works")));
+        group.bench_function(format!("{name}, without the drop"), |bencher| {
+            time_without_drop(bencher, || upload().expect("the upload works"));
+        });
     }
     group.finish();
     Ok(())

@@ -175,12 +175,7 @@ impl<'a> Uploader<'a> {
             };
             // SAFETY: `add`'s caller vouches for the producers, and the pieces are disjoint parts of
             // the mapping.
-            unsafe {
-                host::run(
-                    &self.packing.pieces.iter().map(part).collect::<Vec<_>>(),
-                    tune_streaming(),
-                )
-            }
+            unsafe { host::run(&self.packing.pieces.iter().map(part).collect::<Vec<_>>(), false) }
         };
         // SAFETY: the chunk is idle, large enough, and only written.
         unsafe { chunk.mapped(used, fill) }?;
@@ -194,12 +189,6 @@ impl<'a> Uploader<'a> {
         self.last = fence;
         result
     }
-}
-
-fn tune_streaming() -> bool {
-    static ON: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::var_os("TF_TUNE_STREAM").is_some());
-    *ON
 }
 
 /// Downloads `reads`, and calls `drain` with each chunk's pieces and address, in order, while the next
