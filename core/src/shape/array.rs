@@ -1,5 +1,6 @@
 //! The shape of one array, validated once and with its sizes cached.
 
+use std::cell::Cell;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
@@ -42,7 +43,21 @@ impl ArrayShape {
         Ok(Self::row_major(element_type, dims, element_count))
     }
 
+    /// Neighbouring leaves, and the turns of a loop, mostly have one shape. Sharing the last that this
+    /// thread made spares each of them an allocation, and makes their comparisons trivial.
     fn row_major(element_type: ElementType, dims: &[u64], element_count: u64) -> Self {
+        thread_local!(static LAST: Cell<Option<ArrayShape>> = const { Cell::new(None) });
+        let make = || Self::new_row_major(element_type, dims, element_count);
+        let share = |last: &Cell<Option<Self>>| {
+            let fits = |last: &Self| last.element_type() == element_type && last.dims() == dims;
+            let shape = last.take().filter(fits).unwrap_or_else(make);
+            last.set(Some(shape.clone()));
+            shape
+        };
+        LAST.try_with(share).unwrap_or_else(|_| make())
+    }
+
+    fn new_row_major(element_type: ElementType, dims: &[u64], element_count: u64) -> Self {
         Self(Arc::new(Inner {
             element_type,
             default_layout: true,

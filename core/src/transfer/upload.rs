@@ -49,6 +49,9 @@ impl<'a> HostLeaf<'a> {
             }
         };
         match self {
+            Self::Borrowed(array) if array.is_laid_out() && array.shape() == shape => {
+                Ok((array.as_ptr(), None))
+            }
             Self::Borrowed(array) => source(array),
             Self::Owned(literal) if literal.shape().as_array() == Some(shape) => {
                 Ok((literal.as_bytes()?.as_ptr(), None))
