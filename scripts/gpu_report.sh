@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Tests and times the GPU backends with prebuilt binaries, and writes a report. It needs an NVIDIA
-# GPU, and no Rust or network. The steps' time limits add up to less than 8 minutes.
+# Tests and times the GPU backends with prebuilt binaries, and writes a report. It needs no Rust and
+# no network, and its steps' time limits add up to less than 8 minutes. A backend without a device is
+# reported as skipped.
 #
 # Usage: gpu_report.sh BINARIES [REPORT]
 # BINARIES is a folder with `tensorferry` and the kernel examples, made by gpu_binaries.sh.
@@ -31,15 +32,28 @@ run() {
     step "GPU" 5 nvidia-smi --query-gpu=name,driver_version,pcie.link.gen.max,pcie.link.width.max --format=csv
     echo "Host: $(nproc) cores, $(lscpu | sed -n 's/^Model name: *//p')"
     step "Devices" 10 "$program" devices
-    step "Conformance" 170 "$program" conformance --device cuda:0 --device vulkan:0 --device wgpu:0
+    local found backend devices=()
+    found=$(timeout 10 "$program" devices --json)
     for backend in cuda vulkan wgpu; do
+        if ! grep -q "\"$backend:0\"" <<<"$found"; then
+            printf '\n# %s: skipped, it has no device\n' "$backend"
+            continue
+        fi
+        devices+=(--device "$backend:0")
         step "Kernel example on $backend" 10 "$binaries/kernel-$backend"
     done
-    step "Conformance under compute-sanitizer" 100 \
-        compute-sanitizer --error-exitcode 1 --report-api-errors no "$program" conformance --device cuda:0
+    if ((${#devices[@]} == 0)); then
+        printf '\nFAILED: no GPU backend has a device.\n'
+        return 1
+    fi
+    step "Conformance" 190 "$program" conformance "${devices[@]}"
     step "256 MiB on every GPU backend" 40 \
-        "$program" bench 'f32[8192,8192]' 'f32[8192,8192]{0,1}' --device cuda:0,vulkan:0,wgpu:0 --seconds 0.3
-    step "Beside PyTorch and JAX" 100 python3 "$(dirname "$0")/gpu_bench.py" "$program"
+        "$program" bench 'f32[8192,8192]' 'f32[8192,8192]{0,1}' "${devices[@]}" --seconds 0.3
+    if [[ ${devices[1]} == cuda:0 ]]; then
+        step "Conformance under compute-sanitizer" 90 compute-sanitizer --error-exitcode 1 \
+            --report-api-errors no "$program" conformance --device cuda:0
+        step "Beside PyTorch and JAX" 80 python3 "$(dirname "$0")/gpu_bench.py" "$program"
+    fi
     printf '\n%d steps failed.\n' "$failures"
     ((failures == 0))
 }
