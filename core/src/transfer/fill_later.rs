@@ -107,9 +107,7 @@ impl Filler {
         self.supply(leaf, 0..shape.byte_size(), |job, engine, open| {
             let host = HostLeaf::all_of(&array)[0];
             host.write(job, host.source_for(&open.shape)?, engine, &open.memory);
-            if let HostLeaf::Owned(literal) = host {
-                job.work.keep(literal.clone());
-            }
+            host.keep_in(job);
             Ok(())
         })
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use super::Engine;
 use super::execute::Lane;
 use super::fill_later::FILLERS;
-use super::regions::check_disjoint;
+use super::regions::check_ranges;
 use super::trace::Trace;
 use crate::backend::StreamKind;
 use crate::backend::erased::RawStream;
@@ -82,14 +82,13 @@ impl Kernel {
         written: bool,
     ) -> Result<()> {
         let leaves = value.leaves();
+        check_ranges(&leaves, &ranges, written)?;
         for (leaf, range) in &ranges {
-            Error::check_bounds("leaf", *leaf as u64, 1, leaves.len() as u64)?;
-            Error::check_range("bytes", range, leaves[*leaf].array_shape()?.byte_size())?;
             self.deps.needs(&leaves[*leaf].defined);
             let operands = if written { &mut self.outputs } else { &mut self.inputs };
             operands.push(Operand::new(leaves[*leaf], Some(range.clone())));
         }
-        check_disjoint(ranges.into_iter().map(|(leaf, range)| (leaf, range, written)).collect())
+        Ok(())
     }
 
     fn used(operands: &[Operand]) -> impl Iterator<Item = (&Arc<Allocation>, Range<u64>)> {

@@ -110,6 +110,19 @@ pub(super) fn check_disjoint(mut ranges: Vec<(usize, Range<u64>, bool)>) -> Resu
     Ok(())
 }
 
+/// Refuses ranges that are not within the arrays of `leaves`, or that overlap and are `written`.
+pub(super) fn check_ranges(
+    leaves: &[&ShapedBuffer],
+    ranges: &[(usize, Range<u64>)],
+    written: bool,
+) -> Result<()> {
+    for (leaf, range) in ranges {
+        Error::check_bounds("leaf", *leaf as u64, 1, leaves.len() as u64)?;
+        Error::check_range("bytes", range, leaves[*leaf].array_shape()?.byte_size())?;
+    }
+    check_disjoint(ranges.iter().map(|(leaf, range)| (*leaf, range.clone(), written)).collect())
+}
+
 /// Copies `regions` from `src`, or within `dst` if there is none. At least one side is a buffer, and
 /// a destination buffer is writable.
 ///

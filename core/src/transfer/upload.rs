@@ -60,6 +60,13 @@ impl<'a> HostLeaf<'a> {
         }
     }
 
+    /// Has `job` keep an owned leaf until it completes.
+    pub(super) fn keep_in(self, job: &mut Job) {
+        if let Self::Owned(literal) = self {
+            job.work.keep(literal.clone());
+        }
+    }
+
     /// Has `job` write all of `memory` from `source`, which [`Self::source_for`] gave.
     pub(super) fn write(
         self,
@@ -125,14 +132,13 @@ impl Engine {
                     let job = job_for(batches, &memory);
                     leaf.write(job, source, self, &memory);
                     // One clone of an owned tuple keeps all its leaves, at no cost for each.
-                    match (leaf, value.kind()) {
-                        (HostLeaf::Borrowed(_), _) => {}
-                        (_, LiteralRefKind::Owned(_)) if kept_by.key() == job.event.key() => {}
-                        (_, LiteralRefKind::Owned(whole)) => {
+                    match value.kind() {
+                        LiteralRefKind::Owned(_) if kept_by.key() == job.event.key() => {}
+                        LiteralRefKind::Owned(whole) => {
                             job.work.keep(whole.clone());
                             kept_by = job.event.clone();
                         }
-                        (HostLeaf::Owned(literal), _) => job.work.keep(literal.clone()),
+                        _ => leaf.keep_in(job),
                     }
                     Ok((Content::Array(memory), job.event.clone()))
                 }

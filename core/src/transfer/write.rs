@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::job::{Choice, Job};
-use super::regions::check_disjoint;
+use super::regions::check_ranges;
 use super::upload::{HostLeaf, check_plain};
 use super::work::End;
 use super::{Engine, TransferOptions};
@@ -49,9 +49,7 @@ impl Engine {
         for (memory, host, source) in moves {
             job.writes(memory, 0..memory.len());
             host.write(&mut job, source, self, memory);
-            if let HostLeaf::Owned(literal) = host {
-                job.work.keep(literal.clone());
-            }
+            host.keep_in(&mut job);
         }
         Ok(job.start())
     }
@@ -111,11 +109,7 @@ impl Engine {
     ) -> Result<Event> {
         self.admit(options)?;
         let leaves = value.leaves();
-        for (leaf, range) in ranges {
-            Error::check_bounds("leaf", *leaf as u64, 1, leaves.len() as u64)?;
-            Error::check_range("bytes", range, leaves[*leaf].array_shape()?.byte_size())?;
-        }
-        check_disjoint(ranges.iter().map(|(leaf, range)| (*leaf, range.clone(), true)).collect())?;
+        check_ranges(&leaves, ranges, true)?;
         let mut job = self.write_job("fill", value, options);
         for (leaf, range) in ranges {
             if let Some(memory) = leaves[*leaf].memory().filter(|_| !range.is_empty()) {
