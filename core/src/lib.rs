@@ -8,6 +8,8 @@ mod error;
 
 mod sync;
 
+mod spread;
+
 mod parallel;
 
 pub mod shape;

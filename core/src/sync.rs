@@ -93,6 +93,7 @@ pub(crate) fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
 }
 
 /// A number that changes in the child of a `fork`, which has none of its parent's threads.
+#[inline]
 pub(crate) fn process_generation() -> u32 {
     use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
     static GENERATION: AtomicU32 = AtomicU32::new(0);

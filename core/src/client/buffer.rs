@@ -4,12 +4,12 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::buffer_ref::{Live, State};
+use super::buffer_ref::State;
 use super::{BufferMut, BufferRef, DEFAULTS, Device};
 use crate::literal::Literal;
-use crate::memory::ShapedBuffer;
+use crate::memory::{Leaf, ShapedBuffer};
 use crate::stream::{Event, Pending};
-use crate::transfer::Route;
+use crate::transfer::{Route, Source};
 use crate::{Error, Result};
 
 /// An immutable value on a device: an array, or a tuple of any depth. Clones are cheap.
@@ -43,29 +43,33 @@ impl Buffer {
     /// One element of a tuple. It shares the memory, and is ready as soon as its own data is there.
     pub fn element(&self, index: usize) -> Result<Buffer> {
         let live = self.live()?;
-        let elements = self.elements_of(&live)?;
-        Error::check_bounds("tuple element", index as u64, 1, elements.len() as u64)?;
+        Error::check_bounds("tuple element", index as u64, 1, self.element_count()? as u64)?;
         let kept = live.kept.as_ref().map(|literal| literal.element(index).cloned()).transpose()?;
-        Ok(Self::new(State::new(self.device(), elements[index].clone(), kept), self.route()))
+        let element = live.value.element(index).expect("the index was checked");
+        Ok(Self::new(State::new(self.device(), element, kept), self.route()))
     }
 
     /// All the elements of a tuple.
     pub fn elements(&self) -> Result<Vec<Buffer>> {
-        (0..self.elements_of(&self.live()?)?.len()).map(|index| self.element(index)).collect()
+        self.live()?;
+        (0..self.element_count()?).map(|index| self.element(index)).collect()
     }
 
-    fn elements_of<'a>(&self, live: &'a Live) -> Result<&'a [ShapedBuffer]> {
-        live.value.elements().ok_or_else(|| Error::mismatch("a tuple", self.shape().brief()))
+    fn element_count(&self) -> Result<usize> {
+        let count = self.shape().as_tuple().map(<[_]>::len);
+        count.ok_or_else(|| Error::mismatch("a tuple", self.shape().brief()))
     }
 
     /// Everything in the value that is not a tuple, depth first.
     pub fn leaves(&self) -> Result<Vec<Buffer>> {
         let live = self.live()?;
         let mut kept = live.kept.iter().flat_map(Literal::leaves).cloned();
-        let leaf = |leaf: &ShapedBuffer| {
-            Self::new(State::new(self.device(), leaf.clone(), kept.next()), self.route())
-        };
-        Ok(live.value.leaves().into_iter().map(leaf).collect())
+        let leaves = self.shape().leaves().zip(live.value.leaves()).map(|(shape, leaf)| {
+            let (shape, device_shape) = (shape.clone(), leaf.device_shape.clone());
+            let value = ShapedBuffer { shape, device_shape, root: leaf.node.clone() };
+            Self::new(State::new(self.device(), value, kept.next()), self.route())
+        });
+        Ok(leaves.collect())
     }
 
     /// The buffer's own memory as a literal in its device layout, with no copy. This needs memory
@@ -101,13 +105,13 @@ impl Buffer {
         let device = buffer.as_buffer().device().clone();
         let Some(mut live) = buffer.live.get_mut().take() else { return Err(self) };
         let needs_own = device.info().has_dedicated_writable_memory();
-        let shares_slab =
-            |leaf: &&ShapedBuffer| leaf.memory().is_some_and(|memory| memory.shares_slab());
+        let shares_slab = |leaf: Leaf<'_>| leaf.memory().is_some_and(|memory| memory.shares_slab());
         if live.value.is_unique() {
-            if !needs_own || !live.value.leaves().iter().any(shares_slab) {
+            if !needs_own || !live.value.leaves().any(shares_slab) {
                 return Ok(BufferMut::new(&device, live.value));
             }
-            if let Ok((moved, _)) = device.0.copy((&device.0, &live.value), &DEFAULTS, false, true)
+            if let Ok((moved, _)) =
+                device.0.copy((&device.0, &live.value), &DEFAULTS, Source::Immutable, true)
             {
                 return Ok(BufferMut::new(&device, moved));
             }

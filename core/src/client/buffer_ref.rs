@@ -10,7 +10,7 @@ use crate::memory::ShapedBuffer;
 use crate::shape::{Shape, ShapeTree};
 use crate::stream::{Event, Pending};
 use crate::sync::Mutex;
-use crate::transfer::{Region, Side, Slice, TransferOptions, copy_regions};
+use crate::transfer::{Region, Side, Slice, Source, TransferOptions, copy_regions};
 use crate::{Error, Result};
 
 /// The reading half of a buffer, which both [`Buffer`] and [`BufferMut`](crate::BufferMut) dereference
@@ -71,7 +71,7 @@ pub(super) fn byte_range(bounds: impl RangeBounds<u64>, size: u64) -> Result<Ran
 impl State {
     pub(super) fn new(device: &Device, value: ShapedBuffer, kept: Option<Literal>) -> Self {
         Self {
-            device: device.clone(),
+            device: Device(device.0.local()),
             shape: value.shape.clone(),
             device_shape: value.device_shape.clone(),
             writable: false,
@@ -145,7 +145,7 @@ impl BufferRef {
     pub fn download_with(&self, options: &TransferOptions) -> Result<Pending<Literal>> {
         match self.live()? {
             Live { value, kept: Some(literal) } if !options.names_a_shape() => {
-                Ok(Pending::new(value.defined, literal))
+                Ok(Pending::new(value.root.defined, literal))
             }
             live => self.state.device.0.download(&live.value, options),
         }
@@ -258,7 +258,7 @@ impl BufferRef {
 
     /// [`copy_to`](Self::copy_to) with a choice of layout, memory space, stream or route.
     pub fn copy_to_with(&self, device: &Device, options: &TransferOptions) -> Result<Buffer> {
-        self.copy(device, options, !self.state.writable)
+        self.copy(device, options, Source::Shareable)
     }
 
     /// Copies the value into new memory on its own device.
@@ -268,17 +268,18 @@ impl BufferRef {
 
     /// [`duplicate`](Self::duplicate) with a choice of layout, memory space or stream.
     pub fn duplicate_with(&self, options: &TransferOptions) -> Result<Buffer> {
-        self.copy(&self.state.device, options, false)
+        self.copy(&self.state.device, options, Source::Immutable)
     }
 
-    fn copy(&self, device: &Device, options: &TransferOptions, may_share: bool) -> Result<Buffer> {
+    fn copy(&self, device: &Device, options: &TransferOptions, source: Source) -> Result<Buffer> {
+        let source = if self.state.writable { Source::Writable } else { source };
         let (copy, route) =
-            device.0.copy((&self.state.device.0, &self.value()?), options, may_share, false)?;
+            device.0.copy((&self.state.device.0, &self.value()?), options, source, false)?;
         Ok(Buffer::new(State::new(device, copy, None), Some(route)))
     }
 
     pub(super) fn side<'a>(&'a self, value: &'a ShapedBuffer) -> Side<'a> {
-        Side::Buffer(&self.state.device.0, value.leaves().into_vec())
+        Side::Buffer(&self.state.device.0, value)
     }
 
     pub(super) fn debug(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {

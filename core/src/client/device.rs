@@ -8,9 +8,12 @@ use super::buffer_ref::State;
 use super::{Buffer, BufferMut, DEFAULTS, Launch};
 use crate::backend::{Backend, DeviceInfo};
 use crate::literal::{Literal, LiteralRef};
+use crate::memory::Relief;
 use crate::shape::Shape;
 use crate::stream::{Event, Hold, StreamId};
-use crate::transfer::{ByteSource, DeviceOptions, DeviceStats, Engine, Filler, TransferOptions};
+use crate::transfer::{
+    ByteSource, DeviceOptions, DeviceStats, Engine, EngineState, Filler, TransferOptions,
+};
 use crate::{Error, Result};
 
 /// An open device of any backend. Clones are cheap, and equal to each other.
@@ -18,11 +21,11 @@ use crate::{Error, Result};
 /// Buffers keep their device open. When the last handle is gone, pending work still finishes, and
 /// then the device's threads end and its memory is freed.
 #[derive(Clone)]
-pub struct Device(pub(super) Arc<Engine>);
+pub struct Device(pub(super) Engine);
 
 /// Refers to a [`Device`] without keeping it open.
 #[derive(Debug, Clone)]
-pub struct WeakDevice(Weak<Engine>);
+pub struct WeakDevice(Weak<EngineState>);
 
 impl Device {
     /// Makes a device of `backend`, with the default options.
@@ -57,7 +60,7 @@ impl Device {
 
     /// A handle that does not keep the device open.
     pub fn downgrade(&self) -> WeakDevice {
-        WeakDevice(Arc::downgrade(&self.0))
+        WeakDevice(self.0.downgrade())
     }
 
     /// Puts a value on the device, converting it to the device's layout on the way.
@@ -222,13 +225,13 @@ fn row_major(literal: &Literal) -> Result<Literal> {
 impl WeakDevice {
     /// The device, if it is still open and works.
     pub fn upgrade(&self) -> Option<Device> {
-        self.0.upgrade().map(Device).filter(|device| device.check().is_ok())
+        self.0.upgrade().map(Engine::of).map(Device).filter(|device| device.check().is_ok())
     }
 }
 
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.0 == other.0
     }
 }
 

@@ -84,7 +84,7 @@ impl<'a> Launch<'a> {
             let value = buffer.value()?;
             match ranges {
                 Some(ranges) => kernel.add_ranges(&value, ranges, written)?,
-                None => kernel.add(&value, written),
+                None => kernel.add(&value, written)?,
             }
             self.claims.extend((!buffer.state.writable).then_some(value));
             Ok(kernel)

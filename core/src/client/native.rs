@@ -3,12 +3,11 @@
 //! Each function fails if the device's backend is not `B`.
 
 use std::fmt;
-use std::sync::Arc;
 
 use super::{BufferMut, Device, Launch, Loan};
 use crate::backend::Backend;
 use crate::backend::erased::{typed, typed_mut};
-use crate::memory::{Allocation, Block, Content, ShapedBuffer, Share, Slab};
+use crate::memory::{Allocation, Content, Node, ShapedBuffer, Share, Slab};
 use crate::shape::{ArrayShape, ElementType};
 use crate::stream::{Deps, Event, Stage};
 use crate::transfer::{Engine, Kernel, Operand};
@@ -102,7 +101,7 @@ pub fn with_extents<B: Backend, T>(
     let engine = &loan.device.0;
     backend::<B>(engine)?;
     let mut kernel = Kernel::new(engine);
-    kernel.add(&loan.value, false);
+    kernel.add(&loan.value, false)?;
     kernel.check_reachable()?;
     Ok(access(&extents_of(engine, &kernel.inputs), extents_of(engine, &kernel.tables).first()))
 }
@@ -135,15 +134,16 @@ pub unsafe fn adopt_memory<B: Backend>(
         shape.layout().memory_space(),
     )?;
     let content = if len > 0 {
-        Content::Array(Share::new(Allocation::new(Arc::new(Block::adopt(slab)), offset, len, 0)))
+        Content::Array(Share::first(Allocation::adopt(slab, offset, len)))
     } else {
         Content::Nothing
     };
     let (shape, device_shape) = (shape.with_default_layout().into(), shape.into());
-    let value = ShapedBuffer { shape, device_shape, defined: ready.clone(), content };
+    let value =
+        ShapedBuffer { shape, device_shape, root: Node { defined: ready.clone(), content } };
     // Whatever is still writing the memory needs it, even if the buffer is dropped first.
     if let Some(memory) =
-        value.memory().filter(|_| !ready.is_complete()).map(|memory| Arc::clone(memory))
+        value.memory().filter(|_| !ready.is_complete()).map(|memory| Allocation::clone(memory))
     {
         ready.on_done(move |_| drop(memory));
     }

@@ -8,9 +8,9 @@ use std::task::{Context, Poll, ready};
 
 use super::Device;
 use crate::error::quietly;
-use crate::memory::{ShapedBuffer, Share};
+use crate::memory::{Allocation, Leaf, ShapedBuffer, Share};
 use crate::stream::Event;
-use crate::transfer::{Region, Side};
+use crate::transfer::{PageList, Region, Side};
 use crate::{Error, Result};
 
 /// Host bytes that a device copies directly, at the speed of the link.
@@ -47,7 +47,7 @@ impl Device {
     /// Allocates `len` zeroed bytes of pinned host memory from the device's pool.
     pub fn pinned(&self, len: usize) -> Result<PinnedBuffer> {
         let memory = (len > 0).then(|| self.0.pinned_memory(len as u64)).transpose()?;
-        let mut buffer = PinnedBuffer { memory: memory.map(Share::new), range: 0..len as u64 };
+        let mut buffer = PinnedBuffer { memory: memory.map(Share::first), range: 0..len as u64 };
         buffer.fill(0);
         Ok(buffer)
     }
@@ -73,7 +73,7 @@ impl Device {
         let memory = (!bytes.is_empty())
             .then(|| unsafe { self.0.register(bytes.cast(), bytes.len(), Box::new(owner)) });
         Ok(PinnedBuffer {
-            memory: memory.transpose()?.map(Share::new),
+            memory: memory.transpose()?.map(Share::first),
             range: 0..bytes.len() as u64,
         })
     }
@@ -158,17 +158,27 @@ impl sealed::Sealed for Vec<PinnedBuffer> {
     }
 }
 
+impl PageList for &[PinnedBuffer] {
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    fn page(&self, number: usize) -> (Option<&Allocation>, Range<u64>) {
+        (self[number].memory.as_deref(), self[number].range.clone())
+    }
+}
+
 /// The regions that pair all of each leaf of `value` with the page of its number.
 pub(super) fn whole_leaves(value: &ShapedBuffer, pages: &impl Pages) -> Result<Vec<Region>> {
     const PARTS: &str = "to move parts, use `read_pinned_regions` or `write_pinned_regions`";
-    let (leaves, pages) = (value.leaves(), pages.pages());
-    if leaves.len() != pages.len() {
+    let pages = pages.pages();
+    if value.shape.leaf_count() != pages.len() {
         return Err(Error::mismatch(
             format_args!("one pinned buffer for each leaf of {}", value.device_shape.brief()),
             format_args!("{}; {PARTS}", pages.len()),
         ));
     }
-    let whole = |(at, (leaf, page)): (usize, (&&ShapedBuffer, &PinnedBuffer))| {
+    let whole = |(at, (leaf, page)): (usize, (Leaf<'_>, &PinnedBuffer))| {
         let shape = leaf.array_shape()?;
         if page.len() as u64 != shape.byte_size() {
             return Err(Error::mismatch(
@@ -178,7 +188,7 @@ pub(super) fn whole_leaves(value: &ShapedBuffer, pages: &impl Pages) -> Result<V
         }
         Ok(Region::new(0, 0, shape.byte_size()).src_leaf(at).dst_leaf(at))
     };
-    leaves.iter().zip(pages).enumerate().map(whole).collect()
+    value.leaves().zip(pages).enumerate().map(whole).collect()
 }
 
 /// A transfer that has taken pinned memory, and gives it back with the outcome.
@@ -192,11 +202,7 @@ pub struct Handback<P> {
 
 impl<P: Pages> Handback<P> {
     pub(super) fn new(pages: P, start: impl FnOnce(&Side<'_>) -> Result<Event>) -> Self {
-        let side = Side::Pinned(
-            pages.pages().iter().map(|page| (page.memory.as_deref(), page.range.clone())).collect(),
-        );
-        let event = start(&side).unwrap_or_else(Event::failed);
-        drop(side);
+        let event = start(&Side::Pinned(&pages.pages())).unwrap_or_else(Event::failed);
         Self { event, pages: Some(pages) }
     }
 

@@ -48,7 +48,7 @@ impl Buffer {
             ));
         }
         if let Content::Host(strings) = &mut value.content {
-            *strings = strings.reshaped(host.clone());
+            *strings = strings.reshaped(host.clone()).into();
             return Ok(self.alias(value, host));
         }
         check_row_major(old, "reshape")?;

@@ -4,13 +4,11 @@ use std::any::Any;
 use std::fmt::{self, Debug, Formatter};
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
-
 use super::element::is_normal;
 use super::view::{View, check_length, retyped};
 use super::{ArrayRef, Element, check_element};
 use crate::error::Quiet;
-use crate::shape::{ArrayShape, ElementType, Layout, Shape};
+use crate::shape::{ArrayShape, ElementType, Layout, Leaves, Shape};
 use crate::{Error, Result};
 
 /// A value in host memory: an array, a tuple, a token or an opaque object. It is immutable, and
@@ -277,16 +275,7 @@ impl Literal {
 
     /// The values that are not tuples, depth first.
     pub fn leaves(&self) -> impl Iterator<Item = &Literal> {
-        let mut levels: SmallVec<[_; 4]> = smallvec![std::slice::from_ref(self).iter()];
-        std::iter::from_fn(move || {
-            loop {
-                match levels.last_mut()?.next().map(|node| (node, node.as_tuple())) {
-                    Some((_, Some(elements))) => levels.push(elements.iter()),
-                    Some((leaf, None)) => return Some(leaf),
-                    None => drop(levels.pop()),
-                }
-            }
-        })
+        Leaves::new(self, Self::as_tuple)
     }
 }
 

@@ -79,6 +79,15 @@ impl<'a> LiteralRef<'a> {
         }
     }
 
+    /// The elements, if it was made by [`tuple`](Self::tuple).
+    #[inline]
+    pub(crate) fn elements(&self) -> Option<&[Self]> {
+        match &self.0 {
+            LiteralRefKind::Tuple(_, elements) => Some(elements),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn kind(&self) -> &LiteralRefKind<'a> {
         &self.0

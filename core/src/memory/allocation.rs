@@ -1,160 +1,255 @@
 //! The memory of one leaf or one tuple table, and who has a claim on it.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::{Arc, OnceLock};
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
-use super::pool::Doom;
+use super::Slab;
+use super::pool::{Block, Doom};
 use super::tracker::Tracker;
-use super::{Block, Pool};
-use crate::Result;
 use crate::backend::Direction;
 use crate::backend::erased::Object;
 use crate::shape::MemorySpace;
+use crate::stream::{Deps, Event};
+use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicUsize, Ordering};
-use crate::sync::{Mutex, MutexGuard};
 
-/// Queued work keeps an `Arc` of this, which keeps the memory. Users' handles keep a [`Share`].
+/// Queued work keeps a clone of this, which keeps the memory. Users' handles keep a [`Share`].
+#[derive(Clone)]
 pub(crate) struct Allocation {
-    block: Arc<Block>,
+    group: Arc<Group>,
+    index: usize,
+}
+
+/// A block and the allocations in it, which are freed together and so are counted as one.
+pub(super) struct Group {
+    block: Block,
     /// Declared after the block, so that the memory is back in its pool when a waiter is told.
     doom: OnceLock<Option<Doom>>,
-    /// Where it starts in the slab.
+    /// How many members have shares, or have yet to get their first.
+    claimed: AtomicUsize,
+    /// Guards the uses of the block's bytes. Only events' own locks are taken under it.
+    tracker: Mutex<Tracker>,
+    members: SmallVec<[Member; 1]>,
+}
+
+pub(super) struct Member {
+    /// Where it starts in the block.
     offset: u64,
     len: u64,
     /// Bytes after the end that are its own and mean nothing. A transfer of the whole may include
     /// them, which lets the copies of neighbouring leaves merge into one.
     slack: u64,
     shares: AtomicUsize,
-    /// Guards the uses. Only events' own locks are taken under it.
-    tracker: Mutex<Tracker>,
+}
+
+impl Member {
+    #[inline]
+    pub(super) fn new(offset: u64, len: u64, slack: u64) -> Self {
+        Self { offset, len, slack, shares: AtomicUsize::new(0) }
+    }
+}
+
+impl Group {
+    pub(super) fn new(block: Block, members: SmallVec<[Member; 1]>) -> Arc<Self> {
+        let (claimed, tracker) = (AtomicUsize::new(members.len()), Mutex::default());
+        Arc::new(Self { block, doom: OnceLock::new(), claimed, tracker, members })
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.members.len()
+    }
 }
 
 impl Allocation {
-    /// `len` bytes at `offset` in `block`, followed by `slack` more.
-    pub(crate) fn new(block: Arc<Block>, offset: u64, len: u64, slack: u64) -> Arc<Self> {
-        Arc::new(Self {
-            offset: block.offset + offset,
-            block,
-            doom: OnceLock::new(),
-            len,
-            slack,
-            shares: AtomicUsize::new(0),
-            tracker: Mutex::default(),
-        })
+    pub(super) fn of(group: Arc<Group>, index: usize) -> Self {
+        Self { group, index }
     }
 
-    /// Allocates memory for each of `requests`, all or none. Small neighbours share one block,
-    /// unless they are to be `dedicated`.
-    pub(crate) fn many(
-        requests: &[Request<'_>],
-        shard: usize,
-        dedicated: bool,
-    ) -> Result<SmallVec<[Arc<Self>; 1]>> {
-        let room = |request: &Request<'_>| request.pool.room_for(request.reserve);
-        let rooms = requests.iter().map(room).collect::<Result<SmallVec<[u64; 4]>>>()?;
-        let mut allocations = SmallVec::with_capacity(requests.len());
-        while let Some(first) = requests.get(allocations.len()) {
-            let (start, pool) = (allocations.len(), first.pool);
-            let (mut end, mut size) = (start + 1, rooms[start]);
-            while !dedicated
-                && requests.get(end).is_some_and(|next| Arc::ptr_eq(next.pool, pool))
-                && size.saturating_add(rooms[end]) <= pool.largest_small()
-            {
-                (end, size) = (end + 1, size + rooms[end]);
-            }
-            let block = Arc::new(pool.allocate(size, shard, dedicated)?);
-            let mut offset = 0;
-            for (request, room) in requests[start..end].iter().zip(&rooms[start..end]) {
-                allocations.push(Self::new(block.clone(), offset, request.len, room - request.len));
-                offset += room;
-            }
-        }
-        Ok(allocations)
+    /// `len` bytes at `offset` in memory that belongs to no pool.
+    pub(crate) fn adopt(slab: Slab, offset: u64, len: u64) -> Self {
+        Self::of(Group::new(Block::adopt(slab), smallvec![Member::new(offset, len, 0)]), 0)
     }
 
+    #[inline]
+    fn member(&self) -> &Member {
+        &self.group.members[self.index]
+    }
+
+    #[inline]
+    fn slab(&self) -> &Slab {
+        self.group.block.slab()
+    }
+
+    /// Where it starts in its slab.
+    #[inline]
+    fn offset(&self) -> u64 {
+        self.group.block.offset + self.member().offset
+    }
+
+    #[inline]
     pub(crate) fn len(&self) -> u64 {
-        self.len
+        self.member().len
     }
 
+    #[inline]
     pub(crate) fn slack(&self) -> u64 {
-        self.slack
+        self.member().slack
     }
 
+    #[inline]
     pub(crate) fn space(&self) -> MemorySpace {
-        self.block.slab().space
+        self.slab().space
     }
 
+    #[inline]
     pub(crate) fn address(&self) -> Option<u64> {
-        self.block.slab().address.map(|address| address.wrapping_add(self.offset))
+        self.slab().address.map(|address| address.wrapping_add(self.offset()))
     }
 
     pub(crate) fn shares_slab(&self) -> bool {
-        self.block.shares_slab()
+        self.group.block.shares_slab()
+    }
+
+    /// Whether it has its block to itself.
+    #[inline]
+    pub(crate) fn is_alone(&self) -> bool {
+        self.group.len() == 1
+    }
+
+    /// Whether it lies `count` places after `first`, in one block with it.
+    #[inline]
+    pub(crate) fn follows(&self, first: &Self, count: usize) -> bool {
+        self.keeps(first) && self.index == first.index + count
+    }
+
+    /// Whether keeping this keeps `other` too.
+    #[inline]
+    pub(crate) fn keeps(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.group, &other.group)
+    }
+
+    /// What keeps the memory alive.
+    #[inline]
+    pub(crate) fn into_owner(self) -> Arc<dyn Send + Sync> {
+        self.group
     }
 
     /// The handle and the offset by which the device with this key can copy it.
+    #[inline]
     pub(crate) fn memory_on(&self, device: u64) -> Option<(&Object, u64)> {
-        Some((self.block.slab().memory_on(device)?, self.offset))
+        Some((self.slab().memory_on(device)?, self.offset()))
     }
 
     /// Where the host can write it (`Upload`) or read it (`Download`).
+    #[inline]
     pub(crate) fn pointer(&self, direction: Direction) -> Option<*mut u8> {
-        Some(self.block.slab().pointer(direction)?.as_ptr().wrapping_add(self.offset as usize))
+        Some(self.slab().pointer(direction)?.as_ptr().wrapping_add(self.offset() as usize))
     }
 
     /// The address of memory that is known to be on the host.
+    #[inline]
     pub(crate) fn host_pointer(&self) -> *mut u8 {
         self.pointer(Direction::Upload)
             .expect("a slab on the host is refused unless it has a pointer")
     }
-
-    pub(crate) fn tracker(&self) -> MutexGuard<'_, Tracker> {
-        self.tracker.lock()
-    }
 }
 
-/// Asks `pool` for `len` bytes, with room for `reserve`, which is no less. Neither is zero.
-pub(crate) struct Request<'a> {
-    pub(crate) pool: &'a Arc<Pool>,
-    pub(crate) len: u64,
-    pub(crate) reserve: u64,
+// Ranges count from the allocation's start. One that is read may go on through its neighbours.
+impl Allocation {
+    fn in_block(&self, range: Range<u64>) -> Range<u64> {
+        let start = self.member().offset;
+        start + range.start..start + range.end
+    }
+
+    /// Adds the writes of `range` to `deps`, as results that are needed.
+    pub(crate) fn add_writes(&self, range: Range<u64>, deps: &mut Deps) {
+        self.group.tracker.lock().writes(self.in_block(range), deps);
+    }
+
+    /// Adds all that an overwrite of `range` has to come after to `deps`.
+    pub(crate) fn add_uses(&self, range: Range<u64>, deps: &mut Deps) {
+        self.group.tracker.lock().uses(self.in_block(range), deps);
+    }
+
+    /// Records that `event` reads `range`, and adds what it must wait for to `deps`.
+    pub(crate) fn read(&self, range: Range<u64>, event: &Event, deps: &mut Deps) {
+        let (range, mut tracker) = (self.in_block(range), self.group.tracker.lock());
+        let last = &self.group.members[self.group.len() - 1];
+        // A later donation of one member must not wait for the reads of the others.
+        if self.index > 0 || range.end <= last.offset {
+            tracker.track_ranges();
+        }
+        tracker.read(range, event, deps);
+    }
+
+    /// Records that `event` overwrites `range`, and adds what it must wait for to `deps`.
+    pub(crate) fn write(&self, range: Range<u64>, event: &Event, deps: &mut Deps) {
+        self.group.tracker.lock().write(self.in_block(range), event, deps);
+    }
+
+    /// Makes it writable, with `defined` as its last write.
+    pub(super) fn thaw(&self, defined: &Event) {
+        self.group.tracker.lock().thaw(self.in_block(0..self.len()), defined);
+    }
+
+    /// Makes it immutable, and returns the event that defines it from now on.
+    pub(super) fn freeze(&self) -> Event {
+        let (mut writes, mut tracker) = (Deps::default(), self.group.tracker.lock());
+        tracker.writes(self.in_block(0..self.len()), &mut writes);
+        if self.group.len() == 1 {
+            tracker.forget_ranges();
+        }
+        drop(tracker);
+        writes.join()
+    }
 }
 
 /// A user's claim on an allocation: a buffer, a tuple, a loan or a view. Memory with one share alone
 /// can be made writable.
-pub(crate) struct Share(Arc<Allocation>);
+pub(crate) struct Share(Allocation);
 
 impl Share {
-    pub(crate) fn new(allocation: Arc<Allocation>) -> Self {
-        allocation.shares.fetch_add(1, Ordering::Relaxed);
+    /// Claims new memory, which no other thread has seen.
+    #[inline]
+    pub(crate) fn first(allocation: Allocation) -> Self {
+        let shares = &allocation.member().shares;
+        assert_eq!(shares.load(Ordering::Relaxed), 0, "later shares are clones");
+        shares.store(1, Ordering::Relaxed);
         Self(allocation)
     }
 
     pub(crate) fn is_unique(&self) -> bool {
-        self.0.shares.load(Ordering::Acquire) == 1
+        self.member().shares.load(Ordering::Acquire) == 1
     }
 }
 
 impl Deref for Share {
-    type Target = Arc<Allocation>;
+    type Target = Allocation;
 
-    fn deref(&self) -> &Arc<Allocation> {
+    fn deref(&self) -> &Allocation {
         &self.0
     }
 }
 
 impl Clone for Share {
     fn clone(&self) -> Self {
-        Self::new(self.0.clone())
+        self.member().shares.fetch_add(1, Ordering::Relaxed);
+        Self(self.0.clone())
     }
 }
 
 impl Drop for Share {
+    #[inline]
     fn drop(&mut self) {
-        if self.0.shares.fetch_sub(1, Ordering::AcqRel) == 1 && Arc::strong_count(&self.0) > 1 {
-            self.0.doom.get_or_init(|| self.0.block.doom());
+        let group = &self.0.group;
+        if self.member().shares.fetch_sub(1, Ordering::AcqRel) == 1
+            && group.claimed.fetch_sub(1, Ordering::AcqRel) == 1
+            && Arc::strong_count(group) > 1
+        {
+            group.doom.get_or_init(|| group.block.doom());
         }
     }
 }

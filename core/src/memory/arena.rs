@@ -16,6 +16,8 @@ pub(super) struct Arena {
     /// The free ranges twice: by start with their sizes, and by size and then start.
     by_start: BTreeMap<u64, u64>,
     by_size: BTreeSet<(u64, u64)>,
+    /// The start and size of the range freed last, not yet among those: a loop asks for it again.
+    spare: Option<(u64, u64)>,
 }
 
 impl Arena {
@@ -32,15 +34,28 @@ impl Arena {
 
     /// Returns the slab and the position of `size` free bytes.
     pub(super) fn take(&mut self, size: u64) -> Option<(Arc<Slab>, u64)> {
+        let spare = self.spare.take_if(|(_, own)| *own == size).map(|(start, _)| start);
+        let start = spare.or_else(|| self.best_fit(size))?;
+        Some((self.slabs[&(start / STRETCH)].clone(), start))
+    }
+
+    fn best_fit(&mut self, size: u64) -> Option<u64> {
+        self.merge_spare();
         let &(found, start) = self.by_size.range((size, 0)..).next()?;
         self.remove(start, found);
         if found > size {
             self.insert(start + size, found - size);
         }
-        Some((self.slabs[&(start / STRETCH)].clone(), start))
+        Some(start)
     }
 
-    pub(super) fn give_back(&mut self, mut start: u64, mut size: u64) {
+    pub(super) fn give_back(&mut self, start: u64, size: u64) {
+        self.merge_spare();
+        self.spare = Some((start, size));
+    }
+
+    fn merge_spare(&mut self) {
+        let Some((mut start, mut size)) = self.spare.take() else { return };
         if let Some(&after) = self.by_start.get(&(start + size)) {
             self.remove(start + size, after);
             size += after;
@@ -56,6 +71,7 @@ impl Arena {
 
     /// Takes out the slabs that hold no block.
     pub(super) fn take_empty(&mut self, slab_size: u64) -> Vec<Arc<Slab>> {
+        self.merge_spare();
         let empty = self.by_size.split_off(&(slab_size, 0));
         let slab = |(_, start)| {
             self.by_start.remove(&start).and_then(|_| self.slabs.remove(&(start / STRETCH)))

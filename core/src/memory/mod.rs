@@ -1,6 +1,7 @@
 //! Memory: pools, staging, who last used which bytes, and shapes with memory behind them.
 
 mod allocation;
+mod allotment;
 mod arena;
 #[cfg(all(test, tensorferry_loom))]
 mod models;
@@ -9,10 +10,12 @@ mod shaped;
 mod slab;
 mod staging;
 mod tracker;
+mod usage;
 
-pub(crate) use allocation::{Allocation, Request, Share};
+pub(crate) use allocation::{Allocation, Share};
+pub(crate) use allotment::{Allocations, Allotment, Relief};
+pub(crate) use pool::Pool;
 pub use pool::PoolStats;
-pub(crate) use pool::{Block, Pool};
-pub(crate) use shaped::{Content, ShapedBuffer, Tuple};
+pub(crate) use shaped::{Content, Leaf, Node, ShapedBuffer};
 pub(crate) use slab::{Slab, Supplier};
 pub(crate) use staging::{Chunk, Staging};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use loom::thread::spawn;
 
-use super::{Allocation, Pool, Request, Share, Staging, Supplier};
+use super::{Allocation, Allotment, Pool, Relief, Share, Staging, Supplier};
 use crate::backend::{Backend, CopyOp, DeviceInfo, DeviceKind, Direction, StreamKind};
 use crate::shape::MemorySpace;
 use crate::stream::Hardware;
@@ -15,12 +15,18 @@ use crate::{Error, Result};
 /// With this limit, blocks of up to 256 bytes share slabs.
 const LIMIT: u64 = 4096;
 
-fn pool() -> Arc<Pool> {
+fn pool() -> Pool {
     Pool::new("model".into(), Supplier::Host, Some(LIMIT))
 }
 
-fn allocate(pool: &Arc<Pool>, len: u64) -> Result<Arc<Allocation>> {
-    Ok(Allocation::many(&[Request { pool, len, reserve: len }], 0, false)?.remove(0))
+fn allocate(pool: &Pool, len: u64) -> Result<Allocation> {
+    let mut allotment = Allotment::new(false, &());
+    allotment.add(pool, len, len)?;
+    Ok(allotment.finish()?.next().unwrap())
+}
+
+impl Relief for () {
+    fn trim(&self) {}
 }
 
 fn assert_empty(pool: &Pool) {
@@ -34,7 +40,7 @@ fn an_allocation_waits_for_memory_that_only_queued_work_holds() {
         model(move || {
             let pool = pool();
             let queued = allocate(&pool, LIMIT).unwrap();
-            drop(Share::new(queued.clone()));
+            drop(Share::first(queued.clone()));
             let work = spawn(move || drop(queued));
             allocate(&pool, len).unwrap();
             work.join().unwrap();

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arena::Arena;
-use super::{Slab, Supplier};
+use super::usage::{SHARDS, Usage};
+use super::{Relief, Slab, Supplier};
+use crate::spread::{Spread, lane};
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use crate::sync::{Condvar, Mutex, expired};
 use crate::{Error, Result};
@@ -19,8 +21,6 @@ const SHARED_SLAB: u64 = 2 << 20;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Free large blocks may add up to this, or to the peak use if that is more, before a miss trims them.
 const CACHE_FLOOR: u64 = 1 << 30;
-/// Streams with different indices take small blocks under different locks.
-const SHARDS: usize = 4;
 
 /// A snapshot of one pool, in bytes unless said otherwise.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -38,7 +38,9 @@ pub struct PoolStats {
     pub driver_allocations: u64,
 }
 
-pub(crate) struct Pool {
+pub(crate) type Pool = Spread<PoolState>;
+
+pub(crate) struct PoolState {
     name: String,
     supplier: Supplier,
     limit: Option<u64>,
@@ -63,13 +65,6 @@ pub(crate) struct Pool {
 #[repr(align(128))]
 struct Shard(Mutex<Arena>);
 
-/// Every allocation changes it, so it has a cache line apart from what every allocation reads.
-#[repr(align(128))]
-struct Usage {
-    in_use: AtomicU64,
-    peak: AtomicU64,
-}
-
 #[derive(Default)]
 struct Cache {
     /// By size, and then with the most recently freed first, since that one is warmest.
@@ -79,28 +74,30 @@ struct Cache {
 }
 
 /// A range of a slab, which goes back to its pool when dropped.
-pub(crate) struct Block {
+pub(super) struct Block {
     /// There until the block is dropped.
     slab: Option<Arc<Slab>>,
     pub(super) offset: u64,
     size: u64,
-    home: Home,
+    /// Adopted memory has none.
+    home: Option<Home>,
 }
 
-enum Home {
-    Small { pool: Arc<Pool>, shard: usize, position: u64 },
-    Large(Arc<Pool>),
-    Adopted,
+struct Home {
+    pool: Pool,
+    shard: usize,
+    /// Its place in the shard's arena, if it shares its slab.
+    position: Option<u64>,
 }
 
 /// Tells the pool, while it lives, that waiting will free some memory.
-pub(super) struct Doom(Arc<Pool>);
+pub(super) struct Doom(Pool);
 
 impl Pool {
-    pub(crate) fn new(name: String, supplier: Supplier, limit: Option<u64>) -> Arc<Self> {
+    pub(crate) fn new(name: String, supplier: Supplier, limit: Option<u64>) -> Self {
         let (alignment, largest) = supplier.limits();
         let slab_size = SHARED_SLAB.min(largest).min(limit.map_or(u64::MAX, |limit| limit / 8));
-        Arc::new(Self {
+        Self::of(Arc::new(PoolState {
             name,
             supplier,
             limit,
@@ -112,16 +109,17 @@ impl Pool {
             trimming: Mutex::default(),
             doomed: Mutex::default(),
             freed: Condvar::new(),
-            usage: Usage { in_use: AtomicU64::new(0), peak: AtomicU64::new(0) },
+            usage: Usage::default(),
             reserved: AtomicU64::new(0),
             allocations: AtomicUsize::new(0),
-        })
+        }))
     }
 
     pub(crate) fn stats(&self) -> PoolStats {
+        let (in_use, peak_in_use) = self.usage.read();
         PoolStats {
-            in_use: self.usage.in_use.load(Ordering::Relaxed),
-            peak_in_use: self.usage.peak.load(Ordering::Relaxed),
+            in_use,
+            peak_in_use,
             reserved: self.reserved.load(Ordering::Relaxed),
             limit: self.limit,
             driver_allocations: self.allocations.load(Ordering::Relaxed) as u64,
@@ -129,33 +127,37 @@ impl Pool {
     }
 
     /// The size of the largest block that shares a slab.
-    pub(crate) fn largest_small(&self) -> u64 {
+    #[inline]
+    pub(super) fn largest_small(&self) -> u64 {
         self.slab_size / 2
     }
 
     /// The room that a leaf of `bytes` takes, or an error if it cannot be allocated at all.
-    pub(crate) fn room_for(&self, bytes: u64) -> Result<u64> {
+    #[inline]
+    pub(super) fn room_for(&self, bytes: u64) -> Result<u64> {
         if bytes > self.largest {
+            std::hint::cold_path();
             return Err(Error::TooLarge {
                 device: self.name.clone(),
                 requested: bytes,
                 largest: self.largest,
             });
         }
-        Ok(bytes.checked_next_multiple_of(self.alignment).unwrap_or(bytes).min(self.largest))
+        let spare = bytes.wrapping_neg() & (self.alignment - 1);
+        Ok(bytes.saturating_add(spare).min(self.largest))
     }
 
     /// Takes a block of `size`, which came from [`Self::room_for`]. A `dedicated` one shares no slab.
-    pub(crate) fn allocate(
-        self: &Arc<Self>,
+    pub(super) fn allocate(
+        &self,
         size: u64,
-        shard: usize,
         dedicated: bool,
+        relief: &dyn Relief,
     ) -> Result<Block> {
-        let small = !dedicated && size <= self.largest_small();
+        let (small, shard) = (!dedicated && size <= self.largest_small(), lane() % SHARDS);
         let attempt = |thrifty| match small {
-            true => self.take_small(size, shard % SHARDS, thrifty),
-            false => self.take_large(size, thrifty),
+            true => self.take_small(size, shard, thrifty),
+            false => self.take_large(size, shard, thrifty),
         };
         if let Some(block) = attempt(false)? {
             return Ok(block);
@@ -170,6 +172,14 @@ impl Pool {
             if let Some(block) = attempt(true)? {
                 return Ok(block);
             }
+            // Under the limit it was the driver that refused, and other caches may draw on the same.
+            let wanted = self.reserved.load(Ordering::Relaxed).saturating_add(size);
+            if self.limit.is_none_or(|limit| wanted <= limit) {
+                relief.trim();
+                if let Some(block) = attempt(true)? {
+                    return Ok(block);
+                }
+            }
             let mut doomed = self.doomed.lock();
             while doomed.1 == seen && doomed.0 > 0 && !expired(deadline) {
                 doomed = self.freed.wait(doomed, deadline);
@@ -178,7 +188,7 @@ impl Pool {
                 break;
             }
         }
-        let in_use = self.usage.in_use.load(Ordering::Relaxed);
+        let (in_use, _) = self.usage.read();
         Err(Error::OutOfMemory {
             device: self.name.clone(),
             requested: size,
@@ -212,16 +222,8 @@ impl Pool {
     }
 
     /// When `thrifty`, memory is short: any shard will do, and so will a slab of just this size.
-    fn take_small(
-        self: &Arc<Self>,
-        size: u64,
-        shard: usize,
-        thrifty: bool,
-    ) -> Result<Option<Block>> {
-        let block = |shard, (slab, position)| {
-            let home = Home::Small { pool: self.clone(), shard, position };
-            self.count(Block { slab: Some(slab), offset: Arena::offset(position), size, home })
-        };
+    fn take_small(&self, size: u64, shard: usize, thrifty: bool) -> Result<Option<Block>> {
+        let block = |shard, (slab, position)| self.hand_out(slab, size, shard, Some(position));
         for shard in if thrifty { 0..SHARDS } else { shard..shard + 1 } {
             let found = self.small[shard].0.lock().take(size);
             if let Some(found) = found {
@@ -229,15 +231,17 @@ impl Pool {
             }
         }
         let Some(slab) = self.reserve(self.slab_size)? else {
-            return if thrifty { self.take_large(size, true) } else { Ok(None) };
+            return if thrifty { self.take_large(size, shard, true) } else { Ok(None) };
         };
         let mut arena = self.small[shard].0.lock();
         arena.add(slab);
-        Ok(arena.take(size).map(|found| block(shard, found)))
+        let found = arena.take(size);
+        drop(arena);
+        Ok(found.map(|found| block(shard, found)))
     }
 
     /// Unless `thrifty`, a new slab is rounded up by at most an eighth, so that near sizes can reuse it.
-    fn take_large(self: &Arc<Self>, size: u64, thrifty: bool) -> Result<Option<Block>> {
+    fn take_large(&self, size: u64, shard: usize, thrifty: bool) -> Result<Option<Block>> {
         let mut cache = self.large.lock();
         let fitting = (size, 0)..=(size.saturating_add(size / 8), u64::MAX);
         let key = cache.slabs.range(fitting).next().map(|(key, _)| *key);
@@ -248,10 +252,9 @@ impl Pool {
                 slab
             }
             None => {
-                let bloated =
-                    cache.bytes > CACHE_FLOOR.max(self.usage.peak.load(Ordering::Relaxed));
+                let cached = cache.bytes;
                 drop(cache);
-                if bloated {
+                if cached > CACHE_FLOOR.max(self.usage.read().1) {
                     self.trim_large();
                 }
                 let step = if thrifty { 1 } else { 1 << size.ilog2().saturating_sub(4) };
@@ -260,8 +263,8 @@ impl Pool {
                 Arc::new(slab)
             }
         };
-        let (size, home) = (slab.size, Home::Large(self.clone()));
-        Ok(Some(self.count(Block { slab: Some(slab), offset: 0, size, home })))
+        let size = slab.size;
+        Ok(Some(self.hand_out(slab, size, shard, None)))
     }
 
     /// Asks the driver for a slab. `None` means that the limit or the driver said no.
@@ -285,31 +288,31 @@ impl Pool {
         }
     }
 
-    fn count(&self, block: Block) -> Block {
-        let in_use = self.usage.in_use.fetch_add(block.size, Ordering::Relaxed) + block.size;
-        if in_use > self.usage.peak.load(Ordering::Relaxed) {
-            self.usage.peak.fetch_max(in_use, Ordering::Relaxed);
-        }
-        block
+    /// Counts a block as in use.
+    fn hand_out(&self, slab: Arc<Slab>, size: u64, shard: usize, position: Option<u64>) -> Block {
+        self.usage.add(shard, size);
+        let home = Some(Home { pool: self.local(), shard, position });
+        Block { slab: Some(slab), offset: position.map_or(0, Arena::offset), size, home }
     }
 }
 
 impl Block {
     /// A block of memory that belongs to no pool.
-    pub(crate) fn adopt(slab: Slab) -> Self {
-        Self { offset: 0, size: slab.size, slab: Some(Arc::new(slab)), home: Home::Adopted }
+    pub(super) fn adopt(slab: Slab) -> Self {
+        Self { offset: 0, size: slab.size, slab: Some(Arc::new(slab)), home: None }
     }
 
+    #[inline]
     pub(super) fn slab(&self) -> &Slab {
         self.slab.as_ref().expect("a block has its slab until it is dropped")
     }
 
     pub(super) fn shares_slab(&self) -> bool {
-        matches!(self.home, Home::Small { .. })
+        self.home.as_ref().is_some_and(|home| home.position.is_some())
     }
 
     pub(super) fn doom(&self) -> Option<Doom> {
-        let (Home::Small { pool, .. } | Home::Large(pool)) = &self.home else { return None };
+        let pool = &self.home.as_ref()?.pool;
         pool.doomed.lock().0 += 1;
         Some(Doom(pool.clone()))
     }
@@ -318,23 +321,18 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let Some(slab) = self.slab.take() else { return };
-        match &self.home {
-            Home::Small { pool, shard, position } => {
-                // The arena still has the slab, so whoever trims it is the one who frees it.
-                drop(slab);
-                pool.usage.in_use.fetch_sub(self.size, Ordering::Relaxed);
-                pool.small[*shard].0.lock().give_back(*position, self.size);
-            }
-            Home::Large(pool) => {
-                pool.usage.in_use.fetch_sub(self.size, Ordering::Relaxed);
-                let mut cache = pool.large.lock();
-                cache.clock += 1;
-                cache.bytes += self.size;
-                let key = (self.size, !cache.clock);
-                cache.slabs.insert(key, slab);
-            }
-            Home::Adopted => {}
+        let Some(Home { pool, shard, position }) = &self.home else { return };
+        pool.usage.remove(*shard, self.size);
+        if let Some(position) = *position {
+            // The arena still has the slab, so whoever trims it is the one who frees it.
+            drop(slab);
+            return pool.small[*shard].0.lock().give_back(position, self.size);
         }
+        let mut cache = pool.large.lock();
+        cache.clock += 1;
+        cache.bytes += self.size;
+        let key = (self.size, !cache.clock);
+        cache.slabs.insert(key, slab);
     }
 }
 

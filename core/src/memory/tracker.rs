@@ -1,4 +1,4 @@
-//! Which unfinished work reads and writes which bytes of one allocation.
+//! Which unfinished work reads and writes which bytes of one block.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -6,14 +6,14 @@ use std::ops::Range;
 
 use crate::stream::{Deps, Event, EventList};
 
-pub(crate) enum Tracker {
-    /// Nothing writes it again, so only the reads matter, and only to a later donation.
-    Frozen(EventList),
-    Writable(Box<Ranges>),
+pub(super) enum Tracker {
+    /// Nothing writes the block, and these read all its members. They matter only to a donation.
+    Whole(EventList),
+    Ranges(Box<Ranges>),
 }
 
 #[derive(Default)]
-pub(crate) struct Ranges {
+pub(super) struct Ranges {
     /// Disjoint ranges by their starts. Bytes in none have no unfinished or failed use.
     uses: BTreeMap<u64, Uses>,
     /// The count of ranges at which the finished ones are next swept out.
@@ -31,50 +31,43 @@ struct Uses {
 
 impl Default for Tracker {
     fn default() -> Self {
-        Self::Frozen(EventList::default())
+        Self::Whole(EventList::default())
     }
 }
 
 impl Tracker {
     /// Adds the writes of `range` to `deps`, as results that are needed.
-    pub(crate) fn writes(&mut self, range: Range<u64>, deps: &mut Deps) {
-        if let Self::Writable(ranges) = self {
+    pub(super) fn writes(&mut self, range: Range<u64>, deps: &mut Deps) {
+        if let Self::Ranges(ranges) = self {
             ranges.tidy(&range);
         }
         self.overlapping(range).for_each(|uses| deps.needs(&uses.write));
     }
 
     /// Adds all that an overwrite of `range` has to come after to `deps`.
-    pub(crate) fn uses(&self, range: Range<u64>, deps: &mut Deps) {
+    pub(super) fn uses(&self, range: Range<u64>, deps: &mut Deps) {
         self.overlapping(range).for_each(|uses| uses.precede(deps));
     }
 
     /// Records that `event` reads `range`, and adds what it must wait for to `deps`.
-    pub(crate) fn read(&mut self, range: Range<u64>, event: &Event, deps: &mut Deps) {
+    pub(super) fn read(&mut self, range: Range<u64>, event: &Event, deps: &mut Deps) {
         let ranges = match self {
-            Self::Frozen(reads) => return reads.push(event),
-            Self::Writable(ranges) => ranges,
+            Self::Whole(reads) => return reads.push(event),
+            Self::Ranges(ranges) => ranges,
         };
         ranges.tidy(&range);
-        ranges.isolate(&range);
-        let mut at = range.start;
-        while at < range.end {
-            let next =
-                ranges.uses.range(at..range.end).next().map_or(range.end, |(&start, _)| start);
-            let gap = || Uses { end: next, write: Event::ready(), reads: EventList::default() };
-            let uses = ranges.uses.entry(at).or_insert_with(gap);
+        ranges.visit(range, |uses| {
             deps.needs(&uses.write);
             uses.reads.push(event);
-            at = uses.end;
-        }
+        });
     }
 
     /// Records that `event` overwrites `range`, and adds what it must wait for to `deps`.
-    pub(crate) fn write(&mut self, range: Range<u64>, event: &Event, deps: &mut Deps) {
-        let Self::Writable(ranges) = self else { unreachable!("only a `BufferMut` is written") };
+    pub(super) fn write(&mut self, range: Range<u64>, event: &Event, deps: &mut Deps) {
         if range.is_empty() {
             return;
         }
+        let ranges = self.track_ranges();
         ranges.isolate(&range);
         ranges.uses.extract_if(range.clone(), |_, _| true).for_each(|(_, uses)| uses.precede(deps));
         ranges.uses.insert(
@@ -83,28 +76,36 @@ impl Tracker {
         );
     }
 
-    /// Starts tracking ranges, for `len` bytes that `defined` writes.
-    pub(crate) fn thaw(&mut self, len: u64, defined: Event) {
-        if let Self::Frozen(reads) = self {
-            let uses = BTreeMap::from([(0, Uses { end: len, write: defined, reads: take(reads) })]);
-            *self = Self::Writable(Box::new(Ranges { uses, sweep_at: 0 }));
+    /// Tells uses apart by their bytes from now on.
+    pub(super) fn track_ranges(&mut self) -> &mut Ranges {
+        if let Self::Whole(reads) = self {
+            let all = Uses { end: u64::MAX, write: Event::ready(), reads: take(reads) };
+            let uses = BTreeMap::from_iter((!all.is_finished()).then_some((0, all)));
+            *self = Self::Ranges(Box::new(Ranges { uses, sweep_at: 0 }));
         }
+        let Self::Ranges(ranges) = self else { unreachable!("it was just made so") };
+        ranges
     }
 
-    /// Stops tracking ranges, and returns the writes that define the bytes from now on.
-    pub(crate) fn freeze(&mut self) -> Deps {
-        let (mut writes, mut reads) = (Deps::default(), EventList::default());
-        for uses in self.overlapping(0..u64::MAX) {
-            writes.needs(&uses.write);
-            uses.reads.pending().for_each(|read| reads.push(read));
+    /// Makes `defined` the last write of `range`, whose reads stay.
+    pub(super) fn thaw(&mut self, range: Range<u64>, defined: &Event) {
+        self.track_ranges().visit(range, |uses| uses.write = defined.clone());
+    }
+
+    /// Keeps only the reads, since nothing writes the block any more.
+    pub(super) fn forget_ranges(&mut self) {
+        if matches!(self, Self::Ranges(_)) {
+            let mut reads = EventList::default();
+            for uses in self.overlapping(0..u64::MAX) {
+                uses.reads.pending().for_each(|read| reads.push(read));
+            }
+            *self = Self::Whole(reads);
         }
-        *self = Self::Frozen(reads);
-        writes
     }
 
     fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = &Uses> {
         let ranges = match self {
-            Self::Writable(ranges) if !range.is_empty() => Some(ranges),
+            Self::Ranges(ranges) if !range.is_empty() => Some(ranges),
             _ => None,
         };
         let before_end =
@@ -151,6 +152,19 @@ impl Ranges {
         spent.iter().for_each(|start| _ = self.uses.remove(start));
     }
 
+    /// Calls `change` on entries that cover exactly `range`, which are made where there are none.
+    fn visit(&mut self, range: Range<u64>, mut change: impl FnMut(&mut Uses)) {
+        self.isolate(&range);
+        let mut at = range.start;
+        while at < range.end {
+            let end = self.uses.range(at..range.end).next().map_or(range.end, |(&start, _)| start);
+            let gap = || Uses { end, write: Event::ready(), reads: EventList::default() };
+            let uses = self.uses.entry(at).or_insert_with(gap);
+            change(uses);
+            at = uses.end;
+        }
+    }
+
     /// Splits ranges so that each lies wholly inside `range` or wholly outside.
     fn isolate(&mut self, range: &Range<u64>) {
         if self.uses.len() >= self.sweep_at {
@@ -182,7 +196,7 @@ mod tests {
     /// Every other byte of 2,000 has a write, which is pending while the ticket lives.
     fn after_a_burst() -> (Tracker, Ticket) {
         let (mut tracker, burst) = (Tracker::default(), Ticket::new(Cause::Transfer));
-        tracker.thaw(2000, Event::ready());
+        tracker.thaw(0..2000, &Event::ready());
         for start in (0..2000).step_by(2) {
             tracker.write(start..start + 1, &burst.event(), &mut Deps::default());
         }

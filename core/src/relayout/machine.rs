@@ -26,7 +26,7 @@ impl Machine {
     pub(super) fn get() -> &'static Self {
         static MACHINE: LazyLock<Machine> = LazyLock::new(|| Machine {
             kernels: kernels::best(std::env::var("TENSORFERRY_SIMD").ok().as_deref()),
-            stream_from: 16 << 20,
+            stream_from: 24 << 20,
             task_bytes: 128 << 10,
             window_bytes: 256 << 10,
             usual_chunk: 4 << 20,

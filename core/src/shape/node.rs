@@ -1,9 +1,7 @@
 //! The shape of any value: a tree of tuples whose leaves are arrays, tokens and opaque objects.
 
-use smallvec::{SmallVec, smallvec};
-
 use super::tuple::Totals;
-use super::{ArrayShape, ElementType, ShapeIndex, TupleShape};
+use super::{ArrayShape, ElementType, Leaves, ShapeIndex, TupleShape};
 use crate::{Error, Result};
 
 /// The shape of a value, such as `(f32[2,3]{1,0}, token[])`. Cheap to clone.
@@ -59,16 +57,7 @@ impl Shape {
 
     /// The nodes that are not tuples, depth first.
     pub fn leaves(&self) -> impl Iterator<Item = &Shape> {
-        let mut levels: SmallVec<[_; 4]> = smallvec![std::slice::from_ref(self).iter()];
-        std::iter::from_fn(move || {
-            loop {
-                match levels.last_mut()?.next() {
-                    Some(Self::Tuple(tuple)) => levels.push(tuple.elements().iter()),
-                    Some(leaf) => return Some(leaf),
-                    None => drop(levels.pop()),
-                }
-            }
-        })
+        Leaves::new(self, Self::as_tuple)
     }
 
     /// The number of nodes that are not tuples.
@@ -106,6 +95,11 @@ impl Shape {
     /// Whether every array is row-major and has no attributes.
     pub fn has_default_layout(&self) -> bool {
         Totals::of(self).default_layout
+    }
+
+    /// Whether any array has elements that are narrower than a byte.
+    pub(crate) fn has_sub_byte(&self) -> bool {
+        Totals::of(self).sub_byte
     }
 
     /// The same tree with the default layout for every array.

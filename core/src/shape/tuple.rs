@@ -27,11 +27,19 @@ pub(super) struct Totals {
     /// Checked too, so that `with_default_layout` cannot overflow by unpacking.
     default_bytes: u64,
     pub(super) default_layout: bool,
+    pub(super) sub_byte: bool,
 }
 
 impl Totals {
-    const EMPTY_TUPLE: Self =
-        Self { depth: 1, nodes: 1, leaves: 0, bytes: 0, default_bytes: 0, default_layout: true };
+    const EMPTY_TUPLE: Self = Self {
+        depth: 1,
+        nodes: 1,
+        leaves: 0,
+        bytes: 0,
+        default_bytes: 0,
+        default_layout: true,
+        sub_byte: false,
+    };
     const LEAF: Self = Self { depth: 0, leaves: 1, ..Self::EMPTY_TUPLE };
 
     #[inline]
@@ -41,6 +49,7 @@ impl Totals {
                 bytes: array.byte_size(),
                 default_bytes: array.element_count() * array.element_type().bytes(),
                 default_layout: array.has_default_layout(),
+                sub_byte: array.element_type().is_sub_byte(),
                 ..Self::LEAF
             },
             Shape::Tuple(tuple) => tuple.0.totals,
@@ -56,6 +65,7 @@ impl Totals {
         self.bytes += element.bytes;
         self.default_bytes += element.default_bytes;
         self.default_layout &= element.default_layout;
+        self.sub_byte |= element.sub_byte;
         check_depth(self.depth)?;
         check_nodes(self.nodes)?;
         check_size("the tuple's size in bytes", self.bytes.max(self.default_bytes))

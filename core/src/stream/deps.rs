@@ -25,8 +25,10 @@ struct Dep {
 
 impl Deps {
     /// Adds work whose result is read.
+    #[inline]
     pub(crate) fn needs(&mut self, event: &Event) {
-        if !event.succeeded() {
+        let repeats = |last: &Dep| last.needed && last.event.key() == event.key();
+        if !self.0.last().is_some_and(repeats) && !event.succeeded() {
             self.push(event, true);
         }
     }

@@ -122,6 +122,7 @@ impl Event {
         self.stage() >= stage as u8
     }
 
+    #[inline]
     pub(crate) fn succeeded(&self) -> bool {
         self.stage() == SUCCEEDED
     }
@@ -136,10 +137,12 @@ impl Event {
     }
 
     /// Tells events apart while they are alive.
+    #[inline]
     pub(crate) fn key(&self) -> usize {
         self.0.as_ref().map_or(0, |shared| Arc::as_ptr(shared).addr())
     }
 
+    #[inline]
     fn stage(&self) -> u8 {
         let Some(shared) = &self.0 else { return SUCCEEDED };
         match shared.stage.load(Ordering::Acquire) {

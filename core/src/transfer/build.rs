@@ -1,15 +1,11 @@
 //! Making a new value on a device: its memory, its tables, and jobs that define it in batches.
 
-use std::sync::Arc;
-
-use smallvec::SmallVec;
-
 use super::job::{Choice, Job};
 use super::work::End;
 use super::{Engine, GenericTransferManager, Route, TransferManager, TransferOptions};
 use crate::backend::StreamKind;
 use crate::literal::zeroed_vec;
-use crate::memory::{Allocation, Content, Request, ShapedBuffer, Share, Tuple};
+use crate::memory::{Allocation, Allocations, Allotment, Node, ShapedBuffer, Share};
 use crate::shape::{ElementType, MemorySpace, Shape};
 use crate::stream::Event;
 use crate::{Error, Result};
@@ -29,23 +25,26 @@ impl<'a> Batches<'a> {
     }
 
     /// The job for `bytes` more, whose source is defined by `input`.
+    #[inline]
     pub(super) fn job(&mut self, input: &Event, bytes: u64) -> &mut Job {
         let waits = !input.succeeded();
-        let slot = &mut self.open[usize::from(waits)];
-        let limit = self.limit;
-        let closed = slot.take_if(|(_, own, size)| {
-            size.saturating_add(bytes) > limit || waits && own.key() != input.key()
-        });
-        if let Some((job, ..)) = closed {
-            job.start();
+        let fits = |(_, own, size): &(Job, Event, u64)| {
+            size.saturating_add(bytes) <= self.limit && (!waits || own.key() == input.key())
+        };
+        if !self.open[usize::from(waits)].as_ref().is_some_and(fits) {
+            self.renew(usize::from(waits), input);
         }
-        let (job, _, size) = slot.get_or_insert_with(|| {
-            let mut job = (self.new_job)();
-            job.deps.needs(input);
-            (job, input.clone(), 0)
-        });
+        let (job, _, size) = self.open[usize::from(waits)].as_mut().expect("it was just renewed");
         *size += bytes;
         job
+    }
+
+    fn renew(&mut self, slot: usize, input: &Event) {
+        if let Some((job, ..)) = self.open[slot].take() {
+            job.start();
+        }
+        let (job, ..) = self.open[slot].insert(((self.new_job)(), input.clone(), 0));
+        job.deps.needs(input);
     }
 
     pub(super) fn finish(&mut self) {
@@ -73,22 +72,27 @@ pub(super) enum Arrays {
 }
 
 /// Defines one leaf, given its device shape and its new memory, if it has any.
-pub(super) type DefineLeaf<'a> =
-    dyn FnMut(&mut Batches<'_>, &Shape, Option<Share>) -> Result<(Content, Event)> + 'a;
+pub(super) trait DefineLeaf:
+    FnMut(&mut Batches<'_>, &Shape, Option<Share>) -> Result<Node>
+{
+}
+
+impl<L: FnMut(&mut Batches<'_>, &Shape, Option<Share>) -> Result<Node>> DefineLeaf for L {}
 
 /// A job that writes `new` from nothing that it must wait for.
+#[inline]
 pub(super) fn job_for<'a>(batches: &'a mut Batches<'_>, new: &Allocation) -> &'a mut Job {
     batches.job(&Event::ready(), new.len() + new.slack())
 }
 
 impl Engine {
-    /// Allocates a value, and calls `leaf` for each leaf in order. Its jobs come from `new_job`, or
+    /// Allocates a value, and calls `define` for each leaf in order. Its jobs come from `new_job`, or
     /// are uploads.
     pub(super) fn build(
-        self: &Arc<Self>,
+        &self,
         plan: &Blueprint<'_>,
         new_job: Option<&dyn Fn() -> Job>,
-        leaf: &mut DefineLeaf<'_>,
+        define: impl DefineLeaf,
     ) -> Result<ShapedBuffer> {
         let _span = tracing::debug_span!(
             "transfer",
@@ -100,12 +104,11 @@ impl Engine {
             route = plan.route.map(Route::name),
         )
         .entered();
-        let mut requests = SmallVec::new();
-        self.request(plan.device_shape, plan.arrays, &mut requests)?;
         let dedicated =
             plan.arrays == Arrays::Writable && self.hardware.info.has_dedicated_writable_memory();
-        let shard = plan.options.stream.map_or(0, |stream| stream.index());
-        let memory = Allocation::many(&requests, shard, dedicated)?;
+        let mut allotment = Allotment::new(dedicated, self);
+        self.request(plan.device_shape, plan.arrays, &mut allotment)?;
+        let memory = allotment.finish()?;
         let upload = || {
             // A copy's stream may be another device's.
             let picked = plan
@@ -118,23 +121,26 @@ impl Engine {
         };
         let mut builder = Builder {
             engine: self,
-            memory: memory.into_iter(),
+            memory,
             arrays: plan.arrays,
             leaves: Batches::new(self, new_job.unwrap_or(&upload)),
             tables: new_job.map(|_| Batches::new(self, &upload)),
+            define,
         };
-        let built = builder.node(plan.shape, plan.device_shape, leaf);
+        let built = builder.node(plan.device_shape);
         builder.leaves.finish();
         builder.tables.iter_mut().for_each(Batches::finish);
-        built
+        let (shape, device_shape) = (plan.shape.clone(), plan.device_shape.clone());
+        Ok(ShapedBuffer { shape, device_shape, root: built? })
     }
 
     /// Lists the memory for a tree, children before their table, and refuses what cannot be here.
+    #[inline(always)]
     fn request<'a>(
         &'a self,
         shape: &Shape,
         arrays: Arrays,
-        requests: &mut SmallVec<[Request<'a>; 1]>,
+        allotment: &mut Allotment<'a>,
     ) -> Result<()> {
         match shape {
             Shape::Array(array)
@@ -155,21 +161,31 @@ impl Engine {
                             reserve,
                         ));
                     }
-                    requests.push(Request { pool, len, reserve });
+                    allotment.add(pool, len, reserve)?;
                 }
             }
-            Shape::Tuple(tuple) => {
-                tuple
-                    .elements()
-                    .iter()
-                    .try_for_each(|element| self.request(element, arrays, requests))?;
-                requests.extend(self.table_request(shape)?);
-            }
+            Shape::Tuple(_) => self.request_tuple(shape, arrays, allotment)?,
             Shape::Token | Shape::Opaque => {}
         }
         Ok(())
     }
 
+    fn request_tuple<'a>(
+        &'a self,
+        tuple: &Shape,
+        arrays: Arrays,
+        allotment: &mut Allotment<'a>,
+    ) -> Result<()> {
+        for element in tuple.as_tuple().unwrap_or_default() {
+            self.request(element, arrays, allotment)?;
+        }
+        match self.table_size(tuple)? {
+            Some(len) => allotment.add(self.pool(MemorySpace::DEVICE)?, len, len),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(always)]
     fn node_size(&self, device_shape: &Shape) -> Result<u64> {
         if self.options.has_generic_manager {
             return Ok(GenericTransferManager.byte_size(device_shape));
@@ -177,23 +193,21 @@ impl Engine {
         Error::catch(|| Ok(self.options.manager.byte_size(device_shape)))
     }
 
-    pub(super) fn table_request(&self, tuple: &Shape) -> Result<Option<Request<'_>>> {
+    /// The bytes of a tuple's table, if it has one.
+    pub(super) fn table_size(&self, tuple: &Shape) -> Result<Option<u64>> {
         let has_table = self.hardware.info.has_addresses() && tuple.node_count() > 1;
-        let len = if has_table { self.node_size(tuple)? } else { 0 };
-        let pool = self.pool(MemorySpace::DEVICE)?;
-        Ok((len > 0).then_some(Request { pool, len, reserve: len }))
+        Ok(has_table.then(|| self.node_size(tuple)).transpose()?.filter(|&len| len > 0))
     }
 
     /// Has `job` write the table of `elements`.
     pub(super) fn write_table(
         &self,
         job: &mut Job,
-        table: &Arc<Allocation>,
-        elements: &[ShapedBuffer],
+        table: &Allocation,
+        elements: &[Node],
     ) -> Result<()> {
-        let address = |element: &ShapedBuffer| {
-            element.memory().and_then(|memory| memory.address()).unwrap_or(0)
-        };
+        let address =
+            |element: &Node| element.memory().and_then(|memory| memory.address()).unwrap_or(0);
         let addresses: Vec<_> = elements.iter().map(address).collect();
         let mut bytes = zeroed_vec::<u8>(table.len())?;
         Error::catch(|| {
@@ -210,58 +224,42 @@ impl Engine {
     }
 }
 
-struct Builder<'a> {
+struct Builder<'a, L> {
     engine: &'a Engine,
-    memory: smallvec::IntoIter<[Arc<Allocation>; 1]>,
+    memory: Allocations,
     arrays: Arrays,
     leaves: Batches<'a>,
     /// Jobs for the tables, when those of the leaves are not uploads.
     tables: Option<Batches<'a>>,
+    define: L,
 }
 
-impl Builder<'_> {
-    fn node(
-        &mut self,
-        shape: &Shape,
-        device_shape: &Shape,
-        leaf: &mut DefineLeaf<'_>,
-    ) -> Result<ShapedBuffer> {
-        let (content, defined) = match shape.as_tuple().zip(device_shape.as_tuple()) {
-            Some((shapes, device_shapes)) => {
-                let mut elements = Vec::with_capacity(shapes.len());
-                for (shape, device_shape) in shapes.iter().zip(device_shapes) {
-                    elements.push(self.node(shape, device_shape, leaf)?);
-                }
-                let table = self
-                    .engine
-                    .table_request(device_shape)?
-                    .and_then(|_| self.memory.next())
-                    .map(Share::new);
-                let table_written = table.as_ref().map_or(Ok(Event::ready()), |table| {
-                    let job = job_for(self.tables.as_mut().unwrap_or(&mut self.leaves), table);
-                    self.engine.write_table(job, table, &elements).map(|()| job.event.clone())
-                })?;
-                let tuple = Tuple { table, table_written, elements };
-                let defined = tuple.defined();
-                (Content::Tuple(Arc::new(tuple)), defined)
-            }
-            None => {
-                let memory = (device_shape.byte_size() > 0 && self.arrays != Arrays::Shared)
-                    .then(|| self.memory.next());
-                // A manager that changes its answers must not make anything write out of bounds.
-                let memory = memory
-                    .map(|memory| memory.filter(|memory| memory.len() == device_shape.byte_size()));
-                let memory = memory.map(|memory| {
-                    memory.ok_or_else(|| Error::invalid("the transfer manager is not pure"))
-                });
-                leaf(&mut self.leaves, device_shape, memory.transpose()?.map(Share::new))?
-            }
+impl<L: DefineLeaf> Builder<'_, L> {
+    /// Inlined, so that a tuple's loop over its leaves makes no call.
+    #[inline(always)]
+    fn node(&mut self, shape: &Shape) -> Result<Node> {
+        let memory = match (shape.as_tuple(), shape.byte_size()) {
+            (Some(shapes), _) => return self.tuple(shapes, shape),
+            (_, len) if len == 0 || self.arrays == Arrays::Shared => None,
+            // A manager that changes its answers must not make anything write out of bounds.
+            (_, len) => match self.memory.next().filter(|memory| memory.len() == len) {
+                Some(memory) => Some(Share::first(memory)),
+                None => return Err(Error::invalid("the transfer manager is not pure")),
+            },
         };
-        Ok(ShapedBuffer {
-            shape: shape.clone(),
-            device_shape: device_shape.clone(),
-            defined,
-            content,
-        })
+        (self.define)(&mut self.leaves, shape, memory)
+    }
+
+    fn tuple(&mut self, shapes: &[Shape], device_shape: &Shape) -> Result<Node> {
+        let mut elements = Vec::with_capacity(shapes.len());
+        for shape in shapes {
+            elements.push(self.node(shape)?);
+        }
+        let table = self.engine.table_size(device_shape)?.and_then(|_| self.memory.next());
+        let table_written = table.as_ref().map_or(Ok(Event::ready()), |table| {
+            let job = job_for(self.tables.as_mut().unwrap_or(&mut self.leaves), table);
+            self.engine.write_table(job, table, &elements).map(|()| job.event.clone())
+        })?;
+        Ok(Node::tuple(shapes, elements, table.map(Share::first), table_written))
     }
 }

@@ -1,14 +1,13 @@
 //! Copies of whole values, within a device and between any two.
 
 use std::fmt;
-use std::sync::Arc;
 
 use super::build::{Arrays, Blueprint};
 use super::job::{Choice, Job};
-use super::work::{End, plan_between};
+use super::work::plan_between;
 use super::{Engine, PeerSide, TransferOptions};
 use crate::backend::StreamKind;
-use crate::memory::{Content, ShapedBuffer};
+use crate::memory::{Node, ShapedBuffer};
 use crate::shape::{MemorySpace, Shape};
 use crate::{Error, Result};
 
@@ -22,7 +21,7 @@ pub enum Route {
     Local,
     /// Directly from one device to another.
     Peer,
-    /// Through the host, in chunks, with both legs overlapping. Only this route changes layouts.
+    /// Through the host, in chunks, with both legs overlapping. A change of layout takes it at present.
     Host,
 }
 
@@ -44,6 +43,15 @@ impl fmt::Display for Route {
     }
 }
 
+/// What a copy may assume of the value that it reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// It is immutable, and the copy need not have memory of its own.
+    Shareable,
+    Immutable,
+    Writable,
+}
+
 /// What is known of a copy's two ends, for choosing its route.
 pub(super) struct Ends {
     pub(super) may_share: bool,
@@ -55,8 +63,8 @@ pub(super) struct Ends {
 
 /// A copy from one device to another, or to itself, by a route that it can take.
 pub(super) struct Trip<'a> {
-    from: &'a Arc<Engine>,
-    to: &'a Arc<Engine>,
+    from: &'a Engine,
+    to: &'a Engine,
     pub(super) route: Route,
     pinned: [bool; 2],
     options: &'a TransferOptions,
@@ -65,14 +73,14 @@ pub(super) struct Trip<'a> {
 impl<'a> Trip<'a> {
     /// Takes the best route, or the one that `options` forces.
     pub(super) fn new(
-        from: &'a Arc<Engine>,
-        to: &'a Arc<Engine>,
+        from: &'a Engine,
+        to: &'a Engine,
         ends: Ends,
         options: &'a TransferOptions,
     ) -> Result<Self> {
         from.admit(options)?;
         to.admit(options)?;
-        let same = Arc::ptr_eq(from, to);
+        let same = from == to;
         let obstacle = |route| match route {
             Route::Host => None,
             _ if !ends.same_bytes => Some("the layouts differ"),
@@ -137,19 +145,17 @@ impl<'a> Trip<'a> {
 }
 
 impl Engine {
-    /// Copies `value` from `from` to this device. With `may_share`, the value is immutable and the
-    /// copy need not have its own memory.
+    /// Copies `value` from `from` to this device, in order to make it `writable` or not.
     pub(crate) fn copy(
-        self: &Arc<Self>,
-        (from, value): (&Arc<Engine>, &ShapedBuffer),
+        &self,
+        (from, value): (&Engine, &ShapedBuffer),
         options: &TransferOptions,
-        may_share: bool,
+        source: Source,
         writable: bool,
     ) -> Result<(ShapedBuffer, Route)> {
-        let same = Arc::ptr_eq(from, self);
-        let keeps_shape = same && !options.names_a_shape();
-        let device_shape = &if keeps_shape {
-            value.device_shape.clone()
+        let same = from == self;
+        let device_shape = &if same {
+            self.amended(&value.device_shape, options)?
         } else {
             self.device_shape(&value.shape, options)?
         };
@@ -162,11 +168,12 @@ impl Engine {
                 .is_some_and(|array| array.layout().memory_space() == MemorySpace::PINNED_HOST)
         };
         let ends = Ends {
-            may_share: may_share && equal,
+            may_share: source == Source::Shareable && equal,
             has_bytes: device_shape.leaves().any(|leaf| leaf.byte_size() > 0),
             same_bytes: equal
                 || value.device_shape.leaves().zip(device_shape.leaves()).all(same_bytes),
-            pinned: [&value.device_shape, device_shape].map(|shape| shape.leaves().any(is_pinned)),
+            pinned: [&value.device_shape, device_shape]
+                .map(|shape| !shape.has_default_layout() && shape.leaves().any(is_pinned)),
         };
         let trip = Trip::new(from, self, ends, options)?;
         let arrays = match trip.route {
@@ -188,27 +195,19 @@ impl Engine {
             job.describe(device_shape, Some(trip.route));
             job
         };
-        let mut leaves = value.leaves().into_iter();
-        let copy = self.build(&plan, Some(&new_job), &mut |batches, shape, memory| {
+        let mut leaves = value.leaves();
+        let copy = self.build(&plan, Some(&new_job), |batches, shape, memory| {
             let leaf = leaves.next().expect("the two shapes have the same leaves");
             let (Some(src), Some(dst), Shape::Array(shape)) = (leaf.memory(), memory, shape) else {
-                return Ok((leaf.content.clone(), leaf.defined.clone()));
+                return Ok(leaf.node.clone());
             };
             let plan = plan_between(leaf.array_shape()?, shape)?;
             // A writable leaf is defined by its writes, and must not wait for its neighbours'.
-            let job = batches.job(
-                &if may_share { leaf.defined.clone() } else { leaf.written() },
-                dst.len() + dst.slack(),
-            );
-            job.reads(src, 0..src.len());
-            job.work.convert(
-                End::Memory(from, src, 0),
-                src.len(),
-                plan,
-                End::Memory(self, &dst, 0),
-                dst.len(),
-            );
-            Ok((Content::Array(dst), job.event.clone()))
+            let written = (source == Source::Writable).then(|| leaf.node.written());
+            let job = batches
+                .job(written.as_ref().unwrap_or(&leaf.node.defined), dst.len() + dst.slack());
+            job.move_leaf((from, src), plan, (self, &dst));
+            Ok(Node::array(dst, &job.event))
         })?;
         Ok((copy, trip.route))
     }

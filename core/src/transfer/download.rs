@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::job::{Borrows, Choice, Job};
 use super::upload::is_object;
 use super::work::{End, plan_between};
 use super::{Engine, TransferOptions};
 use crate::backend::{Direction, StreamKind};
 use crate::literal::{ArrayMut, Literal};
-use crate::memory::{Allocation, Content, ShapedBuffer, Share};
+use crate::memory::{Allocation, Content, Node, ShapedBuffer, Share};
 use crate::relayout::{Geometry, Plan};
 use crate::shape::{ArrayShape, ElementType, Shape};
 use crate::stream::{Event, Pending};
@@ -21,14 +19,15 @@ use crate::{Error, Result};
 /// # Safety
 /// The memory has the shape's size. The literal is not read until it has been written, and it is not
 /// written after that.
-pub(super) unsafe fn literal_in(shape: &ArrayShape, memory: Option<Arc<Allocation>>) -> Literal {
+#[inline]
+pub(super) unsafe fn literal_in(shape: &ArrayShape, memory: Option<Allocation>) -> Literal {
     #[repr(align(64))]
     struct Aligned;
     let start = memory.as_ref().map_or(std::ptr::dangling::<Aligned>().cast(), |memory| {
         memory.host_pointer().cast_const()
     });
     let owner: Arc<dyn Send + Sync> = match memory {
-        Some(memory) => memory,
+        Some(memory) => memory.into_owner(),
         None => Arc::new(()),
     };
     // SAFETY: the caller's guarantee, and the literal keeps the memory.
@@ -36,34 +35,32 @@ pub(super) unsafe fn literal_in(shape: &ArrayShape, memory: Option<Arc<Allocatio
 }
 
 /// Rebuilds the tree of `value` as a literal of `shape`, with `array` making each array.
+#[inline(always)]
 fn assemble(
-    value: &ShapedBuffer,
+    value: &Node,
     shape: &Shape,
-    array: &mut impl FnMut(&ShapedBuffer, &ArrayShape) -> Literal,
+    array: &mut impl FnMut(&Node, &ArrayShape) -> Literal,
 ) -> Literal {
+    fn tuple(
+        values: &[Node],
+        shape: &Shape,
+        array: &mut impl FnMut(&Node, &ArrayShape) -> Literal,
+    ) -> Literal {
+        let elements = values.iter().zip(shape.as_tuple().unwrap_or_default());
+        let elements = elements.map(|(value, shape)| assemble(value, shape, array));
+        Literal::tuple_with_shape(shape.clone(), elements.collect())
+    }
     match (&value.content, shape) {
-        (Content::Host(object), _) => object.clone(),
-        (Content::Tuple(tuple), Shape::Tuple(shapes)) => {
-            let elements = tuple.elements.iter().zip(shapes.elements());
-            Literal::tuple_with_shape(
-                shape.clone(),
-                elements.map(|(value, shape)| assemble(value, shape, array)).collect(),
-            )
-        }
+        (Content::Host(object), _) => Literal::clone(object),
         (_, Shape::Array(shape)) => array(value, shape),
-        _ => Literal::token(),
+        _ => value.elements().map_or_else(Literal::token, |values| tuple(values, shape, array)),
     }
 }
 
 impl Engine {
-    pub(super) fn download_job(
-        self: &Arc<Self>,
-        value: &ShapedBuffer,
-        options: &TransferOptions,
-    ) -> Job {
+    pub(super) fn download_job(&self, value: &ShapedBuffer, options: &TransferOptions) -> Job {
         let mut job = Job::new("download", Choice::new(self, StreamKind::Download, options.stream));
         job.describe(&value.device_shape, None);
-        job.deps.needs(&value.defined);
         job
     }
 
@@ -84,7 +81,7 @@ impl Engine {
     }
 
     pub(crate) fn download(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         options: &TransferOptions,
     ) -> Result<Pending<Literal>> {
@@ -98,24 +95,26 @@ impl Engine {
                 _ => Ok(array.clone()),
             })?,
         };
-        let mut plans = SmallVec::<[_; 1]>::new();
-        for (from, to) in
-            value.device_shape.leaves().zip(shape.leaves()).filter(|(from, _)| from.byte_size() > 0)
-        {
-            if let Some((from, to)) = from.as_array().zip(to.as_array()) {
-                plans.push((plan_between(from, to)?.map(Box::new), to.byte_size()));
+        let sizes = shape.leaves().map(Shape::byte_size);
+        let mut memory = self.host_memories(sizes)?;
+        let mut job = self.download_job(value, options);
+        job.deps.needs(&value.defined);
+        let mut plans = Vec::new();
+        if shape != value.device_shape {
+            // Planning can fail, so it comes before any read is recorded.
+            for (from, to) in value.device_shape.leaves().zip(shape.leaves()) {
+                if let Some((from, to)) = from.as_array().zip(to.as_array())
+                    && from.byte_size() > 0
+                {
+                    plans.push(plan_between(from, to)?);
+                }
             }
         }
-        let memory = self.host_memory(plans.iter().map(|(_, bytes)| *bytes))?;
-        let mut destinations = plans.into_iter().zip(memory);
-        let mut job = self.download_job(value, options);
+        let mut plans = plans.into_iter();
         let literal = assemble(value, &shape, &mut |leaf, shape| {
             let to = leaf.memory().and_then(|from| {
-                let ((plan, _), to) = destinations.next()?;
-                job.reads(from, 0..from.len());
-                job.work.keep_memory(&to);
-                let (src, dst) = (End::Memory(self, from, 0), End::Host(to.host_pointer()));
-                job.work.convert(src, from.len(), plan.map(|plan| *plan), dst, to.len());
+                let to = memory.next()?;
+                job.move_leaf((self, from), plans.next().flatten(), (self, &to));
                 Some(to)
             });
             // SAFETY: the memory was sized for the shape, and `Pending` hides it until the job is done.
@@ -126,7 +125,7 @@ impl Engine {
 
     /// Downloads an array into the caller's memory, and waits.
     pub(crate) fn download_into(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         mut to: ArrayMut<'_>,
         options: &TransferOptions,
@@ -146,6 +145,7 @@ impl Engine {
             false => Some(Plan::new(&Geometry::of(shape), &to.geometry())?),
         };
         let mut job = self.download_job(value, options);
+        job.deps.needs(&value.defined);
         job.borrows = Borrows::Destination;
         job.reads(from, 0..from.len());
         job.work.convert(
@@ -163,7 +163,7 @@ impl Engine {
 
     /// Downloads `range` of an array's device bytes, or of a tuple's table.
     pub(crate) fn download_bytes(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         range: std::ops::Range<u64>,
         options: &TransferOptions,
@@ -172,8 +172,9 @@ impl Engine {
         let _span = self.download_span(value, options);
         let len = range.end - range.start;
         let shape = ArrayShape::new(ElementType::U8, [len])?;
-        let to = self.host_memory((len > 0).then_some(len))?.pop();
+        let to = self.host_memories([len])?.next();
         let mut job = self.download_job(value, options);
+        job.deps.needs(&value.defined);
         if let Some((from, to)) = value.memory().zip(to.as_ref()) {
             job.reads(from, range.clone());
             job.work.keep_memory(to);
@@ -186,11 +187,7 @@ impl Engine {
     /// An immutable value's own memory as a literal, in its device layout.
     pub(crate) fn view(&self, value: &ShapedBuffer) -> Result<Pending<Literal>> {
         let readable = |memory: &Share| memory.pointer(Direction::Download);
-        if value
-            .leaves()
-            .iter()
-            .filter_map(|leaf| leaf.memory())
-            .any(|memory| readable(memory).is_none())
+        if value.leaves().filter_map(|leaf| leaf.memory()).any(|memory| readable(memory).is_none())
         {
             return Err(Error::unsupported(format!(
                 "the host cannot read this memory of {}; download it",

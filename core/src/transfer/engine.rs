@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::{DeviceOptions, Hints, TransferOptions};
+use super::{DeviceOptions, TransferOptions};
 use crate::backend::{Backend, DeviceKind, Direction};
-use crate::memory::{Allocation, Block, Pool, PoolStats, Request, Slab, Staging, Supplier};
-use crate::shape::{ArrayShape, ElementType, MemorySpace, Shape};
+use crate::memory::{
+    Allocation, Allocations, Allotment, Pool, PoolStats, Relief, Slab, Staging, Supplier,
+};
+use crate::shape::MemorySpace;
+use crate::spread::Spread;
 use crate::stream::{Cause, Deps, Event, EventList, Hardware, Streams, Ticket};
 use crate::sync::Mutex;
 use crate::{Error, Result};
@@ -43,16 +44,16 @@ impl DeviceStats {
     }
 }
 
-// Keeps the reference count, which every call changes, off the cache line that every call reads.
-#[repr(align(128))]
-pub(crate) struct Engine {
+pub(crate) type Engine = Spread<EngineState>;
+
+pub(crate) struct EngineState {
     pub(crate) hardware: Arc<Hardware>,
     pub(crate) streams: Streams,
     pub(super) options: DeviceOptions,
     pub(super) staging: Arc<Staging>,
     /// Device memory, pinned memory, and then the other spaces.
-    pools: Vec<(MemorySpace, Arc<Pool>)>,
-    host: Arc<Pool>,
+    pools: Vec<(MemorySpace, Pool)>,
+    host: Pool,
     /// Guards the work that outlived its call. No other lock is taken under it.
     outstanding: Mutex<EventList>,
     /// Guards whether direct copies to the device with each key work. No other lock is taken under it.
@@ -60,7 +61,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(backend: impl Backend, options: DeviceOptions) -> Result<Arc<Self>> {
+    pub(crate) fn new(backend: impl Backend, options: DeviceOptions) -> Result<Self> {
         if !(1..=64).contains(&options.streams_per_set) {
             return Err(Error::invalid(format!(
                 "streams_per_set is {}, not 1 to 64",
@@ -89,7 +90,7 @@ impl Engine {
             };
             (space, Pool::new(name, supplier, limit))
         };
-        Ok(Arc::new(Self {
+        Ok(Self::of(Arc::new(EngineState {
             pools: always
                 .iter()
                 .chain(declared.iter().filter(|space| !always.contains(space)))
@@ -102,7 +103,7 @@ impl Engine {
             links: Mutex::default(),
             options,
             hardware,
-        }))
+        })))
     }
 
     pub(crate) fn id(&self) -> &str {
@@ -121,7 +122,7 @@ impl Engine {
 
     /// Fails unless a buffer on `other`, described as `what`, is on this device.
     pub(crate) fn check_same(&self, other: &Engine, what: impl FnOnce() -> String) -> Result<()> {
-        if std::ptr::eq(self, other) {
+        if self == other {
             return Ok(());
         }
         let twin = if self.id() == other.id() { " (another opening of it)" } else { "" };
@@ -144,12 +145,6 @@ impl Engine {
             host: self.host.stats(),
             submissions: self.streams.submissions(),
         }
-    }
-
-    pub(crate) fn trim(&self) {
-        self.pools.iter().for_each(|(_, pool)| pool.trim());
-        self.host.trim();
-        self.staging.trim();
     }
 
     pub(super) fn track(&self, event: &Event) {
@@ -176,34 +171,53 @@ impl Engine {
         event
     }
 
-    pub(super) fn pool(&self, space: MemorySpace) -> Result<&Arc<Pool>> {
-        let found = self.pools.iter().find(|(own, _)| *own == space).map(|(_, pool)| pool);
-        found.ok_or_else(|| {
-            let spaces: Vec<_> =
-                self.pools.iter().map(|(space, _)| space.id().to_string()).collect();
-            Error::unsupported(format!(
-                "{} has no memory space {}; it has {}",
-                self.id(),
-                space.id(),
-                spaces.join(", ")
-            ))
-        })
+    pub(super) fn has_space(&self, space: MemorySpace) -> bool {
+        self.pools.iter().any(|(own, _)| *own == space)
     }
 
-    /// Ordinary host memory for each of `sizes`, none of which is zero.
-    pub(super) fn host_memory(
+    #[inline(always)]
+    pub(super) fn pool(&self, space: MemorySpace) -> Result<&Pool> {
+        let found = self.pools.iter().find(|(own, _)| *own == space).map(|(_, pool)| pool);
+        found.ok_or_else(|| self.no_such_space(space))
+    }
+
+    #[cold]
+    fn no_such_space(&self, space: MemorySpace) -> Error {
+        let spaces: Vec<_> = self.pools.iter().map(|(space, _)| space.id().to_string()).collect();
+        let (device, space, spaces) = (self.id(), space.id(), spaces.join(", "));
+        Error::unsupported(format!("{device} has no memory space {space}; it has {spaces}"))
+    }
+
+    /// One allocation from `pool`, with any contents; `len` is not zero.
+    pub(super) fn allocate(&self, pool: &Pool, len: u64) -> Result<Allocation> {
+        let mut allotment = Allotment::new(false, self);
+        allotment.add(pool, len, len)?;
+        Ok(allotment.finish()?.next().expect("each request gets an allocation"))
+    }
+
+    /// Ordinary host memory; `len` is not zero.
+    pub(super) fn host_memory(&self, len: u64) -> Result<Allocation> {
+        self.allocate(&self.host, len)
+    }
+
+    /// Ordinary host memory for each of `sizes` that is not zero.
+    pub(super) fn host_memories(
         &self,
         sizes: impl IntoIterator<Item = u64>,
-    ) -> Result<SmallVec<[Arc<Allocation>; 1]>> {
-        let request = |len| Request { pool: &self.host, len, reserve: len };
-        Allocation::many(&sizes.into_iter().map(request).collect::<SmallVec<[_; 1]>>(), 0, false)
+    ) -> Result<Allocations> {
+        // Leaves that are spaced as on the device come down as one copy.
+        let alignment = self.hardware.info.alignment().min(256);
+        let mut allotment = Allotment::new(false, self);
+        for len in sizes.into_iter().filter(|&len| len > 0) {
+            allotment.add(&self.host, len, len + (len.wrapping_neg() & (alignment - 1)))?;
+        }
+        allotment.finish()
     }
 
     /// Pinned memory with any contents; `len` is not zero.
-    pub(crate) fn pinned_memory(&self, len: u64) -> Result<Arc<Allocation>> {
+    pub(crate) fn pinned_memory(&self, len: u64) -> Result<Allocation> {
         self.hardware.check()?;
-        Ok(Allocation::many(&[Request { pool: &self.pools[1].1, len, reserve: len }], 0, false)?
-            .remove(0))
+        self.allocate(&self.pools[1].1, len)
     }
 
     /// Pins the user's memory where it is, if the backend can.
@@ -215,7 +229,7 @@ impl Engine {
         start: NonNull<u8>,
         len: usize,
         owner: Box<dyn Send>,
-    ) -> Result<Arc<Allocation>> {
+    ) -> Result<Allocation> {
         self.hardware.check()?;
         // SAFETY: the slab drops the registration before the owner.
         let registered =
@@ -226,48 +240,23 @@ impl Engine {
             owner,
             registered.map(|memory| (memory, self.hardware.key)),
         );
-        Ok(Allocation::new(Arc::new(Block::adopt(slab)), 0, len as u64, 0))
+        Ok(Allocation::adopt(slab, 0, len as u64))
     }
 
     /// Where the host should write (`Upload`) or read (`Download`) `memory`, if not through staging.
+    #[inline]
     pub(super) fn direct(&self, memory: &Allocation, direction: Direction) -> Option<*mut u8> {
         let staged = self.options.force_staging
             && memory.space() != MemorySpace::PINNED_HOST
             && memory.memory_on(self.hardware.key).is_some();
         memory.pointer(direction).filter(|_| !staged)
     }
+}
 
-    /// The shape that a value gets here. `host` has the default layout.
-    pub(crate) fn device_shape(&self, host: &Shape, options: &TransferOptions) -> Result<Shape> {
-        if let Some(shape) = options.whole_shape(host)? {
-            return Ok(shape.clone());
-        }
-        // The common case, in which nothing changes, need not build a second tree.
-        let is_packed =
-            |leaf: &Shape| leaf.as_array().is_some_and(|array| array.element_type().is_sub_byte());
-        if self.options.has_generic_manager
-            && !options.names_a_shape()
-            && !host.leaves().any(is_packed)
-        {
-            return Ok(host.clone());
-        }
-        let space =
-            options.memory_space.filter(|&space| self.pools.iter().any(|(own, _)| *own == space));
-        let hints = Hints::new(space.unwrap_or(MemorySpace::DEVICE));
-        let choose = |array: &ArrayShape| match options.layout_for(array, true) {
-            _ if array.element_type() == ElementType::String => Ok(array.clone()),
-            Some(layout) if layout.memory_space() != MemorySpace::DEVICE => {
-                array.with_layout(layout)
-            }
-            Some(layout) => array.with_layout(layout.with_memory_space(hints.memory_space)),
-            None => match Error::catch(|| self.options.manager.device_shape(array, &hints))? {
-                chosen if chosen.same_elements(array) => Ok(chosen),
-                chosen => Err(Error::mismatch(
-                    format_args!("the transfer manager to lay out {array}"),
-                    chosen,
-                )),
-            },
-        };
-        host.map_arrays(choose)
+impl Relief for Engine {
+    fn trim(&self) {
+        self.pools.iter().for_each(|(_, pool)| pool.trim());
+        self.host.trim();
+        self.staging.trim();
     }
 }

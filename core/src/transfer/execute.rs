@@ -36,7 +36,11 @@ impl Lane<'_> {
 impl Work {
     /// Whether the device does all of it by itself.
     pub(super) fn is_device_only(&self) -> bool {
-        self.parts.is_empty() && self.needs_no_staging()
+        self.needs_no_host() && self.needs_no_staging()
+    }
+
+    fn needs_no_host(&self) -> bool {
+        self.runs.is_empty() && self.parts.is_empty()
     }
 
     /// Whether the host does all of it by itself.
@@ -58,7 +62,7 @@ impl Work {
             |part: &Part| matches!(part, Part::Produce { from: Producer::Source(..), .. });
         self.needs_no_staging()
             && (self.copies.is_empty() || engine.hardware.info.has_nonblocking_streams())
-            && (self.parts.is_empty()
+            && (self.needs_no_host()
                 || self.bytes <= QUICK_BYTES && !self.parts.iter().any(reads_a_source))
     }
 
@@ -82,6 +86,7 @@ impl Work {
             if !self.copies.is_empty() {
                 fences.extend(self.submit_copies(reader, after)?);
             }
+            host::run(&self.runs, streaming)?;
             host::run(&self.parts, streaming)?;
             if self.needs_no_staging() {
                 return Ok(fences);
@@ -212,8 +217,8 @@ impl Conversion {
         let step = lane.engine.staging.chunk_size() as u64;
         let (Origin::Device(Staged { len, .. }) | Origin::Source(_, len)) = self.from;
         let gathered = if matches!(self.to, Target::Host(_)) { len.min(step) } else { len };
-        let memory = lane.engine.host_memory([gathered])?;
-        let input = memory[0].host_pointer();
+        let memory = lane.engine.host_memory(gathered)?;
+        let input = memory.host_pointer();
         // SAFETY: `input` has `gathered` bytes of our own, and outlives the last flush. The work may
         // read the origin and write the target.
         unsafe {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::build::{Arrays, Blueprint};
@@ -13,7 +12,7 @@ use super::work::End;
 use super::{Engine, TransferOptions};
 use crate::backend::StreamKind;
 use crate::literal::LiteralRef;
-use crate::memory::{Allocation, Content, ShapedBuffer};
+use crate::memory::{Allocation, Node, ShapedBuffer};
 use crate::shape::{ArrayShape, Shape};
 use crate::stream::{Cause, Deps, Event, StreamId, Ticket};
 use crate::{Error, Result};
@@ -26,7 +25,7 @@ pub(super) static FILLERS: AtomicUsize = AtomicUsize::new(0);
 /// Leaves are counted depth first. Each becomes ready as soon as all its bytes have arrived, and each
 /// byte is written once. Dropping the filler fails the leaves that still have gaps.
 pub struct Filler {
-    engine: Arc<Engine>,
+    engine: Engine,
     stream: Option<StreamId>,
     leaves: Vec<Leaf>,
 }
@@ -39,7 +38,7 @@ struct Leaf {
 }
 
 struct Open {
-    memory: Arc<Allocation>,
+    memory: Allocation,
     shape: ArrayShape,
     ticket: Ticket,
     writes: Deps,
@@ -49,7 +48,7 @@ struct Open {
 
 impl Engine {
     pub(crate) fn reserve(
-        self: &Arc<Self>,
+        &self,
         shape: &Shape,
         options: &TransferOptions,
     ) -> Result<(ShapedBuffer, Filler)> {
@@ -65,9 +64,9 @@ impl Engine {
         FILLERS.fetch_add(1, Ordering::AcqRel);
         let mut filler =
             Filler { engine: self.clone(), stream: options.stream, leaves: Vec::new() };
-        let value = self.build(&plan, None, &mut |_, shape, memory| {
+        let value = self.build(&plan, None, |_, shape, memory| {
             let open = memory.as_ref().zip(shape.as_array()).map(|(memory, shape)| Open {
-                memory: Arc::clone(memory),
+                memory: Allocation::clone(memory),
                 shape: shape.clone(),
                 ticket: Ticket::new(Cause::Unfilled),
                 writes: Deps::default(),
@@ -75,7 +74,7 @@ impl Engine {
             });
             let defined = open.as_ref().map_or(Event::ready(), |open| open.ticket.event());
             filler.leaves.push(Leaf { shape: shape.clone(), open, defined: defined.clone() });
-            Ok((memory.map_or(Content::Nothing, Content::Array), defined))
+            Ok(memory.map_or(Node::NOTHING, |memory| Node::array(memory, &defined)))
         })?;
         Ok((value, filler))
     }
@@ -105,7 +104,7 @@ impl Filler {
             return Err(Error::mismatch(shape.with_default_layout(), array.shape().brief()));
         }
         self.supply(leaf, 0..shape.byte_size(), |job, engine, open| {
-            let host = HostLeaf::all_of(&array)[0];
+            let host = HostLeaf::all_of(&array).next().expect("an array is its own leaf");
             host.write(job, host.source_for(&open.shape)?, engine, &open.memory);
             host.keep_in(job);
             Ok(())

@@ -13,7 +13,7 @@ use crate::{Error, Result, parallel};
 /// write all of it when it succeeds.
 pub unsafe trait ByteSource: Send + Sync + 'static {
     /// Fills `out` with the bytes of leaf number `leaf` from `offset` on. Leaves are counted depth
-    /// first. Several threads call it at once, about in order, and each byte is asked for once.
+    /// first. Several threads call it at once, about in order.
     fn read(&self, leaf: usize, offset: u64, out: &mut [u8]) -> Result<()>;
 }
 
@@ -50,7 +50,26 @@ pub(super) enum Part {
 // SAFETY: a part is a description; `run` states what its pointers must be.
 unsafe impl Sync for Part {}
 
+/// A plain copy, in a third of a part's size. A job may have thousands, which another core reads.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub(super) src: *const u8,
+    pub(super) out: *mut u8,
+    pub(super) len: u64,
+}
+
+// SAFETY: as for `Part`.
+unsafe impl Sync for Run {}
+
+impl From<Run> for Part {
+    #[inline]
+    fn from(Run { src, out, len }: Run) -> Self {
+        Self::Produce { from: Producer::Bytes(src), range: 0..len, out }
+    }
+}
+
 impl Part {
+    #[inline]
     pub(super) fn len(&self) -> u64 {
         match self {
             Self::Produce { range, .. } => range.end - range.start,
@@ -71,6 +90,7 @@ impl Part {
     }
 
     /// Runs the bytes `cut` of the part, or all of a planned one.
+    #[inline(always)]
     unsafe fn run(&self, cut: Range<u64>, streaming: bool) -> Result<()> {
         let len = (cut.end - cut.start) as usize;
         // SAFETY: `run`'s caller vouches for every pointer and range, and `cut` lies in the range.
@@ -122,10 +142,11 @@ fn repeat(mut pattern: [u8; 16], offset: u64, out: &mut [u8]) {
 /// # Safety
 /// Every pointer is valid for what its part does, and nothing else touches what a part writes or
 /// writes what it reads: no other part either.
-pub(super) unsafe fn run(parts: &[Part], streaming: bool) -> Result<()> {
+pub(super) unsafe fn run<P: Clone + Into<Part> + Sync>(parts: &[P], streaming: bool) -> Result<()> {
+    let part = |part: &P| -> Part { part.clone().into() };
     // SAFETY: the caller's guarantee.
-    let whole = |part: &Part| unsafe { part.run(0..part.len(), streaming) };
-    let total: u64 = parts.iter().map(Part::len).sum();
+    let whole = |it: &P| unsafe { part(it).run(0..part(it).len(), streaming) };
+    let total: u64 = parts.iter().map(|it| part(it).len()).sum();
     if total < PARALLEL_FROM || parallel::threads() == 1 {
         return parts.iter().try_for_each(whole);
     }
@@ -135,8 +156,8 @@ pub(super) unsafe fn run(parts: &[Part], streaming: bool) -> Result<()> {
     // A task is a run of whole parts, or a cut of one.
     let mut tasks: Vec<(Range<usize>, Option<Range<u64>>)> = Vec::new();
     let (mut first, mut bytes) = (0, 0);
-    for (index, part) in parts.iter().enumerate() {
-        let len = part.len();
+    for (index, it) in parts.iter().enumerate() {
+        let len = part(it).len();
         if len <= grain {
             bytes += len;
             if bytes >= grain {
@@ -147,8 +168,8 @@ pub(super) unsafe fn run(parts: &[Part], streaming: bool) -> Result<()> {
         }
         tasks.extend((first < index).then_some((first..index, None)));
         (first, bytes) = (index + 1, 0);
-        if part.is_planned() {
-            whole(part)?;
+        if part(it).is_planned() {
+            whole(it)?;
         } else {
             let cut = |start: u64| (index..index + 1, Some(start..len.min(start + grain)));
             tasks.extend((0..len).step_by(grain as usize).map(cut));
@@ -160,7 +181,7 @@ pub(super) unsafe fn run(parts: &[Part], streaming: bool) -> Result<()> {
         let result = match tasks[task].clone() {
             (run, None) => parts[run].iter().try_for_each(whole),
             // SAFETY: the caller's guarantee, and the cuts of a part are disjoint.
-            (run, Some(cut)) => unsafe { parts[run.start].run(cut, streaming) },
+            (run, Some(cut)) => unsafe { part(&parts[run.start]).run(cut, streaming) },
         };
         if result.is_err() {
             *outcome.lock() = result;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::execute::Lane;
 use super::host::{self, Part, Producer};
 use super::trace::Trace;
-use super::work::Work;
+use super::work::{End, Work};
 use super::{Engine, Route};
 use crate::backend::StreamKind;
 use crate::memory::Allocation;
+use crate::relayout::Plan;
 use crate::shape::Shape;
 use crate::stream::{Busy, Cause, Deps, Event, Fence, Stage, Stream, StreamId, Ticket};
 use crate::{Error, Result};
@@ -17,14 +18,14 @@ use crate::{Error, Result};
 /// A device, and which of its streams a job may use.
 #[derive(Clone)]
 pub(super) struct Choice {
-    pub(super) engine: Arc<Engine>,
+    pub(super) engine: Engine,
     pub(super) kind: StreamKind,
     pub(super) picked: Option<StreamId>,
 }
 
 impl Choice {
-    pub(super) fn new(engine: &Arc<Engine>, kind: StreamKind, picked: Option<StreamId>) -> Self {
-        Self { engine: engine.clone(), kind, picked }
+    pub(super) fn new(engine: &Engine, kind: StreamKind, picked: Option<StreamId>) -> Self {
+        Self { engine: engine.local(), kind, picked }
     }
 
     pub(super) fn occupy(&self) -> Busy {
@@ -50,9 +51,19 @@ pub(super) struct Job {
     pub(super) is_exposed: bool,
     /// The stream that uploads, when it is on another device than the one that reads.
     pub(super) writer: Option<Choice>,
+    stretch: Option<Stretch>,
     reader: Choice,
     ticket: Ticket,
     pub(super) trace: Option<Box<Trace>>,
+}
+
+/// Whole leaves that lie side by side at both ends, and are not yet among a job's work.
+struct Stretch {
+    /// The first of them at the source, and at the destination.
+    ends: [(Engine, Allocation); 2],
+    count: usize,
+    /// Their bytes, each with its slack.
+    len: u64,
 }
 
 /// A job that has its streams. It is kept until the job's event completes.
@@ -73,6 +84,7 @@ impl Job {
             borrows: Borrows::Nothing,
             is_exposed: false,
             writer: None,
+            stretch: None,
             reader,
             ticket,
             trace: Trace::new(operation),
@@ -86,18 +98,57 @@ impl Job {
     }
 
     /// Orders the job after the writes of `range`, and later writes after the job.
+    #[inline]
     pub(super) fn reads(&mut self, memory: &Allocation, range: Range<u64>) {
-        memory.tracker().read(range, &self.event, &mut self.deps);
+        memory.read(range, &self.event, &mut self.deps);
     }
 
     /// Orders the job after all uses of `range`, and later uses after the job.
     pub(super) fn writes(&mut self, memory: &Allocation, range: Range<u64>) {
-        memory.tracker().write(range, &self.event, &mut self.deps);
+        memory.write(range, &self.event, &mut self.deps);
+    }
+
+    /// Reads all of one leaf and writes another that is new, through `plan` if there is one.
+    /// Neighbours in a block become one move and one read.
+    #[inline(always)]
+    pub(super) fn move_leaf(
+        &mut self,
+        (from, src): (&Engine, &Allocation),
+        plan: Option<Plan>,
+        (to, dst): (&Engine, &Allocation),
+    ) {
+        let joins = plan.is_none() && src.slack() == dst.slack() && !dst.is_alone();
+        if let Some(Stretch { ends: [(_, first_src), (_, first_dst)], count, len }) =
+            &mut self.stretch
+            && joins
+            && src.follows(first_src, *count)
+            && dst.follows(first_dst, *count)
+        {
+            (*count, *len) = (*count + 1, *len + dst.len() + dst.slack());
+            return;
+        }
+        self.end_stretch();
+        if joins {
+            let ends = [(from.local(), src.clone()), (to.local(), dst.clone())];
+            self.stretch = Some(Stretch { ends, count: 1, len: dst.len() + dst.slack() });
+        } else {
+            self.reads(src, 0..src.len());
+            let (source, destination) = (End::Memory(from, src, 0), End::Memory(to, dst, 0));
+            self.work.convert(source, src.len(), plan, destination, dst.len());
+        }
+    }
+
+    fn end_stretch(&mut self) {
+        if let Some(Stretch { ends: [(from, src), (to, dst)], len, .. }) = self.stretch.take() {
+            self.reads(&src, 0..len);
+            self.work.copy(End::Memory(&from, &src, 0), End::Memory(&to, &dst, 0), len);
+        }
     }
 
     /// Runs the job now, or has it run when its dependencies allow. When this returns, the job is
     /// done with whatever it borrows.
     pub(super) fn start(mut self) -> Event {
+        self.end_stretch();
         let event = self.event.clone();
         self.deps.settle(&event);
         if self.work.is_empty() {
@@ -191,9 +242,10 @@ impl Job {
     /// Copies every host source, already converted, to memory of the job's own.
     fn set_aside(&mut self) -> Result<()> {
         let work = &mut self.work;
+        work.parts.extend(work.runs.drain(..).map(Part::from));
         let sizes =
             work.parts.iter().map(Part::len).chain(work.uploads.iter().map(|(_, to)| to.len));
-        let copies = self.reader.engine.host_memory(sizes)?;
+        let copies: Vec<_> = self.reader.engine.host_memories(sizes)?.collect();
         let mut places = copies.iter().map(|copy| copy.host_pointer());
         let mut now = Vec::with_capacity(copies.len());
         for (part, copy) in work.parts.iter_mut().zip(&mut places) {
@@ -235,7 +287,7 @@ impl Running {
             .map(|(choice, busy)| Lane { engine: &choice.engine, stream: busy, ticket: &ticket });
         let outcome = Error::catch(|| {
             deps.check()?;
-            let peers = self.work.peers.iter().flatten().map(|peer| &**peer);
+            let peers = self.work.peers.iter().flatten();
             peers
                 .chain([reader.engine, writer.engine])
                 .try_for_each(|engine| engine.hardware.check())?;

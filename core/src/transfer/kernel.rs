@@ -1,7 +1,6 @@
 //! Ordering a user's kernel among the transfers.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Engine;
@@ -11,7 +10,7 @@ use super::regions::check_ranges;
 use super::trace::Trace;
 use crate::backend::StreamKind;
 use crate::backend::erased::RawStream;
-use crate::memory::{Allocation, ShapedBuffer};
+use crate::memory::{Allocation, Leaf, ShapedBuffer};
 use crate::shape::ArrayShape;
 use crate::stream::{Busy, Cause, Deps, Event, Stage, Stream, StreamId, Ticket};
 use crate::{Error, Result};
@@ -19,7 +18,7 @@ use crate::{Error, Result};
 /// Bytes that a kernel reads or writes: all of an array, a range of one, or a tuple's table.
 pub(crate) struct Operand {
     /// There unless the range is empty.
-    pub(crate) memory: Option<Arc<Allocation>>,
+    pub(crate) memory: Option<Allocation>,
     pub(crate) range: Range<u64>,
     /// The device shape of the array, unless this is a table.
     pub(crate) shape: Option<ArrayShape>,
@@ -27,30 +26,31 @@ pub(crate) struct Operand {
 
 /// What a kernel uses. Nothing is recorded until it is started.
 pub(crate) struct Kernel {
-    pub(crate) engine: Arc<Engine>,
+    pub(crate) engine: Engine,
     pub(crate) stream: Option<StreamId>,
     pub(crate) inputs: Vec<Operand>,
     pub(crate) outputs: Vec<Operand>,
     /// The root table of each tuple that was named.
     pub(crate) tables: Vec<Operand>,
     /// Inner tables, which the kernel may reach from a root.
-    inner_tables: Vec<Arc<Allocation>>,
+    inner_tables: Vec<Allocation>,
     pub(crate) deps: Deps,
 }
 
 impl Operand {
-    fn new(node: &ShapedBuffer, range: Option<Range<u64>>) -> Self {
+    fn new(Leaf { device_shape, node }: Leaf<'_>, range: Option<Range<u64>>) -> Self {
         let range = range.unwrap_or(0..node.memory().map_or(0, |memory| memory.len()));
-        let memory = node.memory().filter(|_| !range.is_empty()).map(|memory| Arc::clone(memory));
-        Self { memory, range, shape: node.device_shape.as_array().cloned() }
+        let memory =
+            node.memory().filter(|_| !range.is_empty()).map(|memory| Allocation::clone(memory));
+        Self { memory, range, shape: device_shape.as_array().cloned() }
     }
 }
 
 impl Kernel {
-    pub(crate) fn new(engine: &Arc<Engine>) -> Self {
+    pub(crate) fn new(engine: &Engine) -> Self {
         let (inputs, outputs, tables, inner_tables) = Default::default();
         Self {
-            engine: engine.clone(),
+            engine: engine.local(),
             stream: None,
             inputs,
             outputs,
@@ -61,17 +61,22 @@ impl Kernel {
     }
 
     /// Adds each array of `value` as an operand.
-    pub(crate) fn add(&mut self, value: &ShapedBuffer, written: bool) {
+    pub(crate) fn add(&mut self, value: &ShapedBuffer, written: bool) -> Result<()> {
         self.deps.needs(&value.defined);
         if value.elements().is_some() {
-            self.tables.push(Operand::new(value, None));
+            let root = Leaf { device_shape: &value.device_shape, node: value };
+            self.tables.push(Operand::new(root, None));
         }
-        let operands = if written { &mut self.outputs } else { &mut self.inputs };
-        value.walk(&mut |node| match node.elements() {
-            Some(_) => self.inner_tables.extend(node.memory().map(|table| Arc::clone(table))),
-            None if node.array_shape().is_ok() => operands.push(Operand::new(node, None)),
-            None => {}
+        value.walk(&mut |node| {
+            let table = node.elements().and(node.memory());
+            self.inner_tables.extend(table.map(|table| Allocation::clone(table)));
         });
+        let operands = if written { &mut self.outputs } else { &mut self.inputs };
+        for leaf in value.leaves().filter(|leaf| leaf.device_shape.as_array().is_some()) {
+            leaf.array_shape()?;
+            operands.push(Operand::new(leaf, None));
+        }
+        Ok(())
     }
 
     /// Adds ranges of the leaves of `value`, each as an operand.
@@ -81,17 +86,17 @@ impl Kernel {
         ranges: Vec<(usize, Range<u64>)>,
         written: bool,
     ) -> Result<()> {
-        let leaves = value.leaves();
-        check_ranges(&leaves, &ranges, written)?;
+        check_ranges(value, &ranges, written)?;
         for (leaf, range) in &ranges {
-            self.deps.needs(&leaves[*leaf].defined);
+            let leaf = value.leaf("leaf", *leaf)?;
+            self.deps.needs(&leaf.node.defined);
             let operands = if written { &mut self.outputs } else { &mut self.inputs };
-            operands.push(Operand::new(leaves[*leaf], Some(range.clone())));
+            operands.push(Operand::new(leaf, Some(range.clone())));
         }
         Ok(())
     }
 
-    fn used(operands: &[Operand]) -> impl Iterator<Item = (&Arc<Allocation>, Range<u64>)> {
+    fn used(operands: &[Operand]) -> impl Iterator<Item = (&Allocation, Range<u64>)> {
         operands
             .iter()
             .filter_map(|operand| Some((operand.memory.as_ref()?, operand.range.clone())))
@@ -106,10 +111,8 @@ impl Kernel {
             return Ok(());
         }
         let mut deps = self.deps.clone();
-        Self::used(&self.inputs)
-            .for_each(|(memory, range)| memory.tracker().writes(range, &mut deps));
-        Self::used(&self.outputs)
-            .for_each(|(memory, range)| memory.tracker().uses(range, &mut deps));
+        Self::used(&self.inputs).for_each(|(memory, range)| memory.add_writes(range, &mut deps));
+        Self::used(&self.outputs).for_each(|(memory, range)| memory.add_uses(range, &mut deps));
         deps.check_filled()
     }
 
@@ -136,13 +139,11 @@ impl Kernel {
         }
         let ticket = Ticket::new(Cause::User);
         let (event, mut deps) = (ticket.event(), std::mem::take(&mut self.deps));
-        Self::used(&self.inputs)
-            .for_each(|(memory, range)| memory.tracker().read(range, &event, &mut deps));
+        Self::used(&self.inputs).for_each(|(memory, range)| memory.read(range, &event, &mut deps));
         for (memory, range) in Self::used(&self.outputs) {
-            let mut tracker = memory.tracker();
             // A kernel can read its outputs, so it must not run on the remains of a failed write.
-            tracker.writes(range.clone(), &mut deps);
-            tracker.write(range, &event, &mut deps);
+            memory.add_writes(range.clone(), &mut deps);
+            memory.write(range, &event, &mut deps);
         }
         self.engine.streams.respect_holds(StreamKind::Compute, &mut self.stream, &mut deps);
         deps.settle(&event);

@@ -6,6 +6,7 @@
 
 mod build;
 mod copy;
+mod device_shape;
 mod download;
 mod engine;
 mod execute;
@@ -26,13 +27,14 @@ mod work;
 mod write;
 
 pub use copy::Route;
+pub(crate) use copy::Source;
 pub use engine::DeviceStats;
-pub(crate) use engine::Engine;
+pub(crate) use engine::{Engine, EngineState};
 pub use fill_later::Filler;
 pub use host::ByteSource;
 pub(crate) use kernel::{Kernel, Operand};
 pub use manager::{GenericTransferManager, Hints, TiledTransferManager, TransferManager};
 pub use options::{DeviceOptions, PeerSide, TransferOptions};
 pub use regions::Region;
-pub(crate) use regions::{Side, copy_regions};
+pub(crate) use regions::{PageList, Side, copy_regions};
 pub use slices::Slice;

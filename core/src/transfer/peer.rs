@@ -1,13 +1,11 @@
 //! Proving a peer link with real data: on some machines a link reports success and delivers nothing.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 
 use super::execute::Lane;
 use super::work::{End, Work};
 use super::{Engine, PeerSide};
 use crate::Result;
-use crate::memory::{Allocation, Request};
 use crate::shape::MemorySpace;
 use crate::stream::{Cause, Stream, StreamId, Ticket};
 
@@ -15,7 +13,7 @@ const PROBE_WORDS: u64 = 2048;
 
 impl Engine {
     /// Whether direct copies to `peer` work. The first call for a pair finds out, and blocks for that.
-    pub(super) fn is_linked_to(self: &Arc<Self>, peer: &Arc<Engine>) -> bool {
+    pub(super) fn is_linked_to(&self, peer: &Engine) -> bool {
         if let Some(&known) = self.links.lock().get(&peer.hardware.key) {
             return known;
         }
@@ -31,16 +29,9 @@ impl Engine {
         }
     }
 
-    fn probe(self: &Arc<Self>, peer: &Arc<Engine>) -> Result<bool> {
+    fn probe(&self, peer: &Engine) -> Result<bool> {
         let len = PROBE_WORDS * 8;
-        let memory = |engine: &Engine| -> Result<_> {
-            Ok(Allocation::many(
-                &[Request { pool: engine.pool(MemorySpace::DEVICE)?, len, reserve: len }],
-                0,
-                false,
-            )?
-            .remove(0))
-        };
+        let memory = |engine: &Engine| engine.allocate(engine.pool(MemorySpace::DEVICE)?, len);
         let (src, dst) = (memory(self)?, memory(peer)?);
         let (src, dst) = (End::Memory(self, &src, 0), End::Memory(peer, &dst, 0));
         // Fresh data, so that nothing left in the destination can pass for it.
@@ -48,8 +39,8 @@ impl Engine {
         let sent: Vec<u64> = (0..PROBE_WORDS).map(|index| random.hash_one(index)).collect();
         let mut received = vec![0_u64; sent.len()];
         // Streams of its own, so that no hold or long kernel delays the answer.
-        let [here, there] = [self, peer]
-            .map(|engine| (&**engine, Stream::new(&engine.hardware, StreamId::peer(0))));
+        let [here, there] =
+            [self, peer].map(|engine| (engine, Stream::new(&engine.hardware, StreamId::peer(0))));
         let copier = if self.options.peer_side == PeerSide::Source { &here } else { &there };
         for (from, to, (engine, stream)) in [
             (End::Host(sent.as_ptr().cast_mut().cast()), src, &here),

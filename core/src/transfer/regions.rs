@@ -1,14 +1,13 @@
 //! Lists of byte ranges, copied in any direction with one event.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::copy::{Ends, Trip};
 use super::job::{Borrows, Choice, Job};
 use super::work::End;
 use super::{Engine, TransferOptions};
 use crate::backend::StreamKind;
-use crate::memory::{Allocation, ShapedBuffer};
+use crate::memory::{Allocation, Node, ShapedBuffer};
 use crate::shape::MemorySpace;
 use crate::stream::Event;
 use crate::{Error, Result};
@@ -50,39 +49,59 @@ impl Region {
 
 /// One side of a list of regions.
 pub(crate) enum Side<'a> {
-    Buffer(&'a Arc<Engine>, Vec<&'a ShapedBuffer>),
+    Buffer(&'a Engine, &'a ShapedBuffer),
     /// The caller's memory, borrowed for the call.
     Borrowed(*mut u8, usize),
-    /// Pages of pinned memory that nothing else can touch: each a range of an allocation, or empty.
-    Pinned(Vec<(Option<&'a Arc<Allocation>>, Range<u64>)>),
+    Pinned(&'a dyn PageList),
+}
+
+/// Pages of pinned memory that nothing else can touch.
+pub(crate) trait PageList {
+    fn count(&self) -> usize;
+    /// A range of an allocation, or an empty one of none.
+    fn page(&self, number: usize) -> (Option<&Allocation>, Range<u64>);
 }
 
 impl Side<'_> {
-    fn check(&self, what: [&'static str; 2], (leaf, offset): (usize, u64), len: u64) -> Result<()> {
-        let count = match self {
-            Self::Buffer(_, leaves) => leaves.len(),
-            Self::Borrowed(..) => 1,
-            Self::Pinned(pages) => pages.len(),
+    /// Checks one end of a region, and says whether it is a buffer's pinned memory.
+    fn check(
+        &self,
+        what: [&'static str; 2],
+        (leaf, offset): (usize, u64),
+        len: u64,
+    ) -> Result<bool> {
+        let check_leaf = |count: usize| Error::check_bounds(what[0], leaf as u64, 1, count as u64);
+        let (size, pinned) = match self {
+            Self::Buffer(_, value) => {
+                let array = value.leaf(what[0], leaf)?.array_shape()?;
+                (array.byte_size(), array.layout().memory_space() == MemorySpace::PINNED_HOST)
+            }
+            Self::Borrowed(_, size) => check_leaf(1).map(|()| (*size as u64, false))?,
+            Self::Pinned(pages) => {
+                let (_, range) = check_leaf(pages.count()).map(|()| pages.page(leaf))?;
+                (range.end - range.start, false)
+            }
         };
-        Error::check_bounds(what[0], leaf as u64, 1, count as u64)?;
-        let size = match self {
-            Self::Buffer(_, leaves) => leaves[leaf].array_shape()?.byte_size(),
-            Self::Borrowed(_, size) => *size as u64,
-            Self::Pinned(pages) => pages[leaf].1.end - pages[leaf].1.start,
-        };
-        Error::check_bounds(what[1], offset, len, size)
+        Error::check_bounds(what[1], offset, len, size).map(|()| pinned && len > 0)
     }
 
-    /// Where a checked region that is not empty starts. `engine` is the other side's device.
-    fn end<'a>(&'a self, engine: &'a Engine, (leaf, offset): (usize, u64)) -> End<'a> {
-        const HAS_BYTES: &str = "a region with bytes lies in memory";
+    /// Where a checked region that is not empty starts, and the leaf if it is in a buffer. `engine`
+    /// is the other side's device.
+    fn end<'a>(
+        &'a self,
+        engine: &'a Engine,
+        (leaf, offset): (usize, u64),
+    ) -> (End<'a>, Option<&'a Node>) {
+        const HAS_BYTES: &str = "a checked region with bytes lies in memory";
         match self {
-            Self::Buffer(engine, leaves) => {
-                End::Memory(engine, leaves[leaf].memory().expect(HAS_BYTES), offset)
+            Self::Buffer(engine, value) => {
+                let leaf = value.leaf("leaf", leaf).expect(HAS_BYTES);
+                (End::Memory(engine, leaf.memory().expect(HAS_BYTES), offset), Some(leaf.node))
             }
-            Self::Borrowed(start, _) => End::Host(start.wrapping_add(offset as usize)),
+            Self::Borrowed(start, _) => (End::Host(start.wrapping_add(offset as usize)), None),
             Self::Pinned(pages) => {
-                End::Memory(engine, pages[leaf].0.expect(HAS_BYTES), pages[leaf].1.start + offset)
+                let (memory, range) = pages.page(leaf);
+                (End::Memory(engine, memory.expect(HAS_BYTES), range.start + offset), None)
             }
         }
     }
@@ -110,15 +129,14 @@ pub(super) fn check_disjoint(mut ranges: Vec<(usize, Range<u64>, bool)>) -> Resu
     Ok(())
 }
 
-/// Refuses ranges that are not within the arrays of `leaves`, or that overlap and are `written`.
+/// Refuses ranges that are not within the arrays of `value`, or that overlap and are `written`.
 pub(super) fn check_ranges(
-    leaves: &[&ShapedBuffer],
+    value: &ShapedBuffer,
     ranges: &[(usize, Range<u64>)],
     written: bool,
 ) -> Result<()> {
     for (leaf, range) in ranges {
-        Error::check_bounds("leaf", *leaf as u64, 1, leaves.len() as u64)?;
-        Error::check_range("bytes", range, leaves[*leaf].array_shape()?.byte_size())?;
+        Error::check_range("bytes", range, value.leaf("leaf", *leaf)?.array_shape()?.byte_size())?;
     }
     check_disjoint(ranges.iter().map(|(leaf, range)| (*leaf, range.clone(), written)).collect())
 }
@@ -136,25 +154,22 @@ pub(crate) unsafe fn copy_regions(
     options: &TransferOptions,
 ) -> Result<Event> {
     let (within, src) = (src.is_none(), src.unwrap_or(dst));
-    let mut ranges = Vec::new();
+    let (mut ranges, mut pinned) = (Vec::new(), [false; 2]);
     for region in regions {
-        src.check(["source leaf", "source bytes"], region.ends[0], region.len)?;
-        dst.check(["destination leaf", "destination bytes"], region.ends[1], region.len)?;
+        pinned[0] |= src.check(["source leaf", "source bytes"], region.ends[0], region.len)?;
+        pinned[1] |=
+            dst.check(["destination leaf", "destination bytes"], region.ends[1], region.len)?;
         let marked = |end| (region.range(end).0, region.range(end).1, end == 1);
         ranges.extend([1, 0].into_iter().take(1 + usize::from(within)).map(marked));
     }
     check_disjoint(ranges)?;
-    let one_way = |operation, engine: &Arc<Engine>, kind| {
+    let one_way = |operation, engine: &Engine, kind| {
         engine
             .admit(options)
             .map(|()| Job::new(operation, Choice::new(engine, kind, options.stream)))
     };
     let (mut job, engine) = match (src, dst) {
-        (Side::Buffer(from, sources), Side::Buffer(to, destinations)) => {
-            let is_pinned = |leaf: &&ShapedBuffer| {
-                leaf.memory().is_some_and(|memory| memory.space() == MemorySpace::PINNED_HOST)
-            };
-            let pinned = [sources, destinations].map(|leaves| leaves.iter().any(is_pinned));
+        (Side::Buffer(from, _), Side::Buffer(to, _)) => {
             let has_bytes = regions.iter().any(|region| region.len > 0);
             let ends = Ends { may_share: false, same_bytes: true, has_bytes, pinned };
             (Trip::new(from, to, ends, options)?.job(), to)
@@ -177,12 +192,13 @@ pub(crate) unsafe fn copy_regions(
         _ => Borrows::Nothing,
     };
     for region in regions.iter().filter(|region| region.len > 0) {
-        let (from, to) = (src.end(engine, region.ends[0]), dst.end(engine, region.ends[1]));
-        if let (Side::Buffer(_, leaves), End::Memory(_, memory, _)) = (src, from) {
-            job.deps.needs(&leaves[region.ends[0].0].defined);
+        let ((from, source), (to, destination)) =
+            (src.end(engine, region.ends[0]), dst.end(engine, region.ends[1]));
+        if let (Some(leaf), End::Memory(_, memory, _)) = (source, from) {
+            job.deps.needs(&leaf.defined);
             job.reads(memory, region.range(0).1);
         }
-        if let (Side::Buffer(..), End::Memory(_, memory, _)) = (dst, to) {
+        if let (Some(_), End::Memory(_, memory, _)) = (destination, to) {
             job.writes(memory, region.range(1).1);
         }
         job.work.copy(from, to, region.len);

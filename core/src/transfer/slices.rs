@@ -4,7 +4,6 @@
 //! other layout the whole leaf passes through the host.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::download::literal_in;
 use super::job::{Borrows, Job};
@@ -13,7 +12,7 @@ use super::upload::HostLeaf;
 use super::work::{End, plan_between};
 use super::{Engine, TransferOptions};
 use crate::literal::{ArrayRef, Literal};
-use crate::memory::{Allocation, ShapedBuffer, Share};
+use crate::memory::{Allocation, Leaf, ShapedBuffer, Share};
 use crate::relayout::{Geometry, Plan};
 use crate::shape::{ArrayShape, Layout, Shape};
 use crate::stream::{Event, Pending};
@@ -43,16 +42,15 @@ impl Slice {
 /// A slice that has been checked against its array.
 struct Window<'a> {
     slice: &'a Slice,
-    leaf: &'a ShapedBuffer,
+    leaf: Leaf<'a>,
     array: &'a ArrayShape,
     /// The slice alone, row-major.
     shape: ArrayShape,
 }
 
 impl<'a> Window<'a> {
-    fn new(leaves: &[&'a ShapedBuffer], slice: &'a Slice) -> Result<Self> {
-        Error::check_bounds("leaf", slice.leaf as u64, 1, leaves.len() as u64)?;
-        let leaf = leaves[slice.leaf];
+    fn new(value: &'a ShapedBuffer, slice: &'a Slice) -> Result<Self> {
+        let leaf = value.leaf("leaf", slice.leaf)?;
         let array = leaf.array_shape()?;
         if slice.ranges.len() != array.rank() {
             return Err(Error::mismatch(
@@ -120,14 +118,14 @@ impl<'a> Window<'a> {
     }
 }
 
-fn host_end(job: &mut Job, memory: &Arc<Allocation>, offset: u64) -> End<'static> {
+fn host_end(job: &mut Job, memory: &Allocation, offset: u64) -> End<'static> {
     job.work.keep_memory(memory);
     End::Host(memory.host_pointer().wrapping_add(offset as usize))
 }
 
 /// A row-major copy of a whole leaf on the host, with the plans that fetch it and send it back.
 struct Copy {
-    memory: Arc<Allocation>,
+    memory: Allocation,
     fetch: Option<Plan>,
     send: Option<Plan>,
 }
@@ -135,48 +133,38 @@ struct Copy {
 impl Engine {
     fn row_major_copy(&self, array: &ArrayShape) -> Result<Copy> {
         let plain = array.with_default_layout();
-        let memory = self.host_memory([plain.byte_size()])?.remove(0);
+        let memory = self.host_memory(plain.byte_size())?;
         Ok(Copy { memory, fetch: plan_between(array, &plain)?, send: plan_between(&plain, array)? })
     }
 
     /// Downloads `slices` as a tuple of row-major arrays.
     pub(crate) fn read_slices(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         slices: &[Slice],
         options: &TransferOptions,
     ) -> Result<Pending<Literal>> {
         self.admit(options)?;
         let _span = self.download_span(value, options);
-        let leaves = value.leaves();
         let windows =
-            slices.iter().map(|slice| Window::new(&leaves, slice)).collect::<Result<Vec<_>>>()?;
+            slices.iter().map(|slice| Window::new(value, slice)).collect::<Result<Vec<_>>>()?;
         let shape = Shape::tuple(windows.iter().map(|window| window.shape.clone().into()))?;
-        let job = || {
-            Job::new(
-                "download",
-                super::job::Choice::new(self, crate::backend::StreamKind::Download, options.stream),
-            )
-        };
+        let job = || self.download_job(value, options);
         // The first job fetches bytes as they lie, and the second puts them in order on the host.
         let (mut fetch, mut arrange) = (job(), job());
         let mut copies = std::collections::HashMap::new();
         let mut results = Vec::new();
         for window in &windows {
-            fetch.deps.needs(&window.leaf.defined);
+            fetch.deps.needs(&window.leaf.node.defined);
             let (Some(from), len) = (window.memory(), window.shape.byte_size()) else {
                 results.push(None);
                 continue;
             };
-            let result = self.host_memory([len])?.remove(0);
+            let result = self.host_memory(len)?;
             let dst = host_end(&mut arrange, &result, 0);
             if window.has_runs() {
                 let plan = plan_between(&window.packed()?, &window.shape)?;
-                let packed = if plan.is_some() {
-                    self.host_memory([len])?.remove(0)
-                } else {
-                    result.clone()
-                };
+                let packed = if plan.is_some() { self.host_memory(len)? } else { result.clone() };
                 for (run, at) in window.runs() {
                     fetch.reads(from, run.clone());
                     let to = host_end(&mut fetch, &packed, at);
@@ -214,7 +202,7 @@ impl Engine {
         Ok(Pending::new(arrange.start(), Literal::tuple_with_shape(shape, literals)))
     }
 
-    fn fetch_leaf(&self, job: &mut Job, from: &Share, to: &Arc<Allocation>, plan: Option<Plan>) {
+    fn fetch_leaf(&self, job: &mut Job, from: &Share, to: &Allocation, plan: Option<Plan>) {
         job.reads(from, 0..from.len());
         let dst = host_end(job, to, 0);
         job.work.convert(End::Memory(self, from, 0), from.len(), plan, dst, to.len());
@@ -222,17 +210,16 @@ impl Engine {
 
     /// Uploads each array over its slice of the writable `value`.
     pub(crate) fn write_slices(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         slices: &[(Slice, ArrayRef<'_>)],
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
-        let leaves = value.leaves();
         let (mut by_runs, mut by_copy, mut ranges) =
             (Vec::new(), std::collections::BTreeMap::new(), Vec::new());
         for (slice, array) in slices {
-            let window = Window::new(&leaves, slice)?;
+            let window = Window::new(value, slice)?;
             if !array.shape().same_elements(&window.shape) {
                 return Err(Error::mismatch(&window.shape, array.shape()));
             }
@@ -298,12 +285,12 @@ impl Engine {
         array: &ArrayRef<'_>,
         shape: &ArrayShape,
         owned: bool,
-    ) -> Result<(*const u8, Option<Arc<Allocation>>)> {
+    ) -> Result<(*const u8, Option<Allocation>)> {
         let (source, plan) = HostLeaf::Borrowed(array).source_for(shape)?;
         if plan.is_none() && !owned {
             return Ok((source, None));
         }
-        let copy = self.host_memory([shape.byte_size()])?.remove(0);
+        let copy = self.host_memory(shape.byte_size())?;
         // SAFETY: the source is the borrowed array, and the copy is new memory of the shape's size.
         unsafe {
             match plan {

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::build::{Arrays, Blueprint, job_for};
 use super::job::{Borrows, Job};
 use super::work::{End, plan_between};
 use super::{ByteSource, Engine, TransferOptions};
 use crate::literal::{ArrayRef, Literal, LiteralRef, LiteralRefKind};
-use crate::memory::{Allocation, Content, ShapedBuffer};
+use crate::memory::{Allocation, Content, Node, ShapedBuffer};
 use crate::relayout::{Geometry, Plan};
-use crate::shape::{ArrayShape, ElementType, Shape};
+use crate::shape::{ArrayShape, ElementType, Leaves, Shape};
 use crate::stream::Event;
 use crate::{Error, Result};
 
@@ -23,24 +21,26 @@ pub(super) enum HostLeaf<'a> {
 }
 
 impl<'a> HostLeaf<'a> {
-    pub(super) fn all_of(value: &'a LiteralRef<'a>) -> SmallVec<[Self; 1]> {
-        fn gather<'a>(value: &'a LiteralRef<'a>, leaves: &mut SmallVec<[HostLeaf<'a>; 1]>) {
-            match value.kind() {
-                LiteralRefKind::Borrowed(array) => leaves.push(HostLeaf::Borrowed(array)),
-                LiteralRefKind::Owned(literal) => {
-                    leaves.extend(literal.leaves().map(HostLeaf::Owned))
+    /// The leaves of `value`, depth first.
+    #[inline]
+    pub(super) fn all_of(value: &'a LiteralRef<'a>) -> impl Iterator<Item = Self> {
+        let (mut parts, mut owned) = (Leaves::new(value, LiteralRef::elements), None);
+        std::iter::from_fn(move || {
+            loop {
+                if let Some(leaf) = owned.as_mut().and_then(Iterator::next) {
+                    return Some(Self::Owned(leaf));
                 }
-                LiteralRefKind::Tuple(_, elements) => {
-                    elements.iter().for_each(|element| gather(element, leaves))
+                match parts.next()?.kind() {
+                    LiteralRefKind::Borrowed(array) => return Some(Self::Borrowed(array)),
+                    LiteralRefKind::Owned(literal) => owned = Some(literal.leaves()),
+                    LiteralRefKind::Tuple(..) => unreachable!("a leaf is no tuple"),
                 }
             }
-        }
-        let mut leaves = SmallVec::new();
-        gather(value, &mut leaves);
-        leaves
+        })
     }
 
     /// Where the leaf's bytes are, and the plan that turns them into `shape`, if one is needed.
+    #[inline(always)]
     pub(super) fn source_for(self, shape: &ArrayShape) -> Result<(*const u8, Option<Plan>)> {
         let source = |array: &ArrayRef<'_>| match array.is_laid_out() {
             true => Ok((array.as_ptr(), plan_between(array.shape(), shape)?)),
@@ -49,9 +49,6 @@ impl<'a> HostLeaf<'a> {
             }
         };
         match self {
-            Self::Borrowed(array) if array.is_laid_out() && array.shape() == shape => {
-                Ok((array.as_ptr(), None))
-            }
             Self::Borrowed(array) => source(array),
             Self::Owned(literal) if literal.shape().as_array() == Some(shape) => {
                 Ok((literal.as_bytes()?.as_ptr(), None))
@@ -68,12 +65,13 @@ impl<'a> HostLeaf<'a> {
     }
 
     /// Has `job` write all of `memory` from `source`, which [`Self::source_for`] gave.
+    #[inline(always)]
     pub(super) fn write(
         self,
         job: &mut Job,
         source: (*const u8, Option<Plan>),
         engine: &Engine,
-        memory: &Arc<Allocation>,
+        memory: &Allocation,
     ) {
         if matches!(self, Self::Borrowed(_)) {
             job.borrows = Borrows::Source;
@@ -106,7 +104,7 @@ pub(super) fn check_plain(shape: &Shape) -> Result<()> {
 
 impl Engine {
     pub(crate) fn upload(
-        self: &Arc<Self>,
+        &self,
         value: &LiteralRef<'_>,
         options: &TransferOptions,
     ) -> Result<ShapedBuffer> {
@@ -121,38 +119,34 @@ impl Engine {
             route: None,
             arrays: Arrays::Immutable,
         };
-        let mut leaves = HostLeaf::all_of(value).into_iter();
+        let mut leaves = HostLeaf::all_of(value);
         let mut kept_by = Event::ready();
-        self.build(
-            &plan,
-            None,
-            &mut |batches, shape, memory| match (leaves.next(), shape, memory) {
-                (Some(leaf), Shape::Array(shape), Some(memory)) => {
-                    let source = leaf.source_for(shape)?;
-                    let job = job_for(batches, &memory);
-                    leaf.write(job, source, self, &memory);
-                    // One clone of an owned tuple keeps all its leaves, at no cost for each.
-                    match value.kind() {
-                        LiteralRefKind::Owned(_) if kept_by.key() == job.event.key() => {}
-                        LiteralRefKind::Owned(whole) => {
-                            job.work.keep(whole.clone());
-                            kept_by = job.event.clone();
-                        }
-                        _ => leaf.keep_in(job),
+        self.build(&plan, None, |batches, shape, memory| match (leaves.next(), shape, memory) {
+            (Some(leaf), Shape::Array(shape), Some(memory)) => {
+                let source = leaf.source_for(shape)?;
+                let job = job_for(batches, &memory);
+                leaf.write(job, source, self, &memory);
+                // One clone of an owned tuple keeps all its leaves, at no cost for each.
+                match value.kind() {
+                    LiteralRefKind::Owned(_) if kept_by.key() == job.event.key() => {}
+                    LiteralRefKind::Owned(whole) => {
+                        job.work.keep(whole.clone());
+                        kept_by = job.event.clone();
                     }
-                    Ok((Content::Array(memory), job.event.clone()))
+                    _ => leaf.keep_in(job),
                 }
-                (Some(HostLeaf::Owned(object)), ..) if is_object(shape) => {
-                    Ok((Content::Host(object.clone()), Event::ready()))
-                }
-                _ => Ok((Content::Nothing, Event::ready())),
-            },
-        )
+                Ok(Node::array(memory, &job.event))
+            }
+            (Some(HostLeaf::Owned(object)), ..) if is_object(shape) => {
+                Ok(Node { content: Content::Host(Arc::new(object.clone())), ..Node::NOTHING })
+            }
+            _ => Ok(Node::NOTHING),
+        })
     }
 
     /// Uploads the bytes that `source` gives, which are laid out as `laid_out` says.
     pub(crate) fn upload_from(
-        self: &Arc<Self>,
+        &self,
         laid_out: &Shape,
         source: &Arc<dyn ByteSource>,
         options: &TransferOptions,
@@ -170,32 +164,24 @@ impl Engine {
             arrays: Arrays::Immutable,
         };
         let mut leaves = laid_out.leaves().enumerate();
-        self.build(
-            &plan,
-            None,
-            &mut |batches, shape, memory| match (leaves.next(), shape, memory) {
-                (Some((leaf, Shape::Array(from))), Shape::Array(to), Some(memory)) => {
-                    let plan = plan_between(from, to)?;
-                    let job = job_for(batches, &memory);
-                    job.work.read(
-                        (source, leaf, from.byte_size()),
-                        plan,
-                        End::Memory(self, &memory, 0),
-                        memory.len(),
-                    );
-                    Ok((Content::Array(memory), job.event.clone()))
-                }
-                _ => Ok((Content::Nothing, Event::ready())),
-            },
-        )
+        self.build(&plan, None, |batches, shape, memory| match (leaves.next(), shape, memory) {
+            (Some((leaf, Shape::Array(from))), Shape::Array(to), Some(memory)) => {
+                let plan = plan_between(from, to)?;
+                let job = job_for(batches, &memory);
+                job.work.read(
+                    (source, leaf, from.byte_size()),
+                    plan,
+                    End::Memory(self, &memory, 0),
+                    memory.len(),
+                );
+                Ok(Node::array(memory, &job.event))
+            }
+            _ => Ok(Node::NOTHING),
+        })
     }
 
     /// A new value that reads as zero, for making writable.
-    pub(crate) fn zeros(
-        self: &Arc<Self>,
-        shape: &Shape,
-        options: &TransferOptions,
-    ) -> Result<ShapedBuffer> {
+    pub(crate) fn zeros(&self, shape: &Shape, options: &TransferOptions) -> Result<ShapedBuffer> {
         let (shape, device_shape) = &self.shapes_for(shape, options)?;
         let plan = Blueprint {
             operation: "fill",
@@ -205,26 +191,11 @@ impl Engine {
             route: None,
             arrays: Arrays::Writable,
         };
-        self.build(&plan, None, &mut |batches, _, memory| {
-            let Some(memory) = memory else { return Ok((Content::Nothing, Event::ready())) };
+        self.build(&plan, None, |batches, _, memory| {
+            let Some(memory) = memory else { return Ok(Node::NOTHING) };
             let job = job_for(batches, &memory);
             job.work.fill([0; 16], End::Memory(self, &memory, 0), memory.len());
-            Ok((Content::Array(memory), job.event.clone()))
+            Ok(Node::array(memory, &job.event))
         })
-    }
-
-    /// The host and device shapes of a value that is made from `shape` alone. A layout in it that is
-    /// not the default is the device's.
-    pub(super) fn shapes_for(
-        &self,
-        shape: &Shape,
-        options: &TransferOptions,
-    ) -> Result<(Shape, Shape)> {
-        self.admit(options)?;
-        check_plain(shape)?;
-        let host = shape.with_default_layout();
-        let named = !shape.has_default_layout() && !options.names_a_shape();
-        let device = if named { shape.clone() } else { self.device_shape(&host, options)? };
-        Ok((host, device))
     }
 }

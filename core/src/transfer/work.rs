@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Engine;
-use super::host::{ByteSource, Part, Producer};
+use super::host::{ByteSource, Part, Producer, Run};
 use crate::Result;
 use crate::backend::Direction;
 use crate::backend::erased::{Object, RawPlace};
@@ -18,7 +18,7 @@ use crate::shape::{ArrayShape, MemorySpace};
 pub(super) enum End<'a> {
     Host(*mut u8),
     /// An offset in memory that a device reaches, or that the host does.
-    Memory(&'a Engine, &'a Arc<Allocation>, u64),
+    Memory(&'a Engine, &'a Allocation, u64),
 }
 
 /// A place in a backend's memory. The job that holds it keeps the memory alive.
@@ -83,7 +83,8 @@ pub(super) enum Target {
 
 #[derive(Default)]
 pub(super) struct Work {
-    pub(super) parts: SmallVec<[Part; 1]>,
+    pub(super) runs: SmallVec<[Run; 1]>,
+    pub(super) parts: Vec<Part>,
     pub(super) uploads: Vec<(Producer, Staged)>,
     pub(super) downloads: Vec<(Staged, Sink)>,
     pub(super) conversions: Vec<Conversion>,
@@ -91,12 +92,12 @@ pub(super) struct Work {
     pub(super) copies: Vec<(Span, Span, u64)>,
     pub(super) fills: Vec<(Span, u64, u32)>,
     /// The source and destination devices, when the copies go directly between two.
-    pub(super) peers: Option<[Arc<Engine>; 2]>,
+    pub(super) peers: Option<[Engine; 2]>,
     /// Whether to go through the host even where a device could copy by itself.
     pub(super) through_host: bool,
     /// The bytes written.
     pub(super) bytes: u64,
-    memory: SmallVec<[Arc<Allocation>; 2]>,
+    memory: SmallVec<[Allocation; 2]>,
     owners: Vec<Box<dyn Send>>,
 }
 
@@ -105,14 +106,16 @@ pub(super) struct Work {
 unsafe impl Send for Work {}
 
 /// A plan between two layouts of one array, unless the bytes are the same.
+#[inline]
 pub(super) fn plan_between(src: &ArrayShape, dst: &ArrayShape) -> Result<Option<Plan>> {
-    if src.same_bytes(dst) {
+    if src == dst || src.same_bytes(dst) {
         return Ok(None);
     }
     Ok(Some(Plan::new(&Geometry::of(src), &Geometry::of(dst))?).filter(|plan| !plan.is_copy()))
 }
 
 impl End<'_> {
+    #[inline(always)]
     fn direct(self, direction: Direction) -> Option<*mut u8> {
         match self {
             Self::Host(start) => Some(start),
@@ -130,6 +133,7 @@ impl End<'_> {
         Some(Staged { span: Span { memory, offset: start + offset }, len, slack })
     }
 
+    #[inline(always)]
     fn target(self, len: u64, direction: Direction) -> Target {
         let direct = self.direct(direction).map(Target::Host);
         direct
@@ -144,12 +148,14 @@ impl Work {
         self.owners.push(Box::new(owner));
     }
 
-    pub(super) fn keep_memory(&mut self, memory: &Arc<Allocation>) {
-        if !self.memory.iter().rev().take(2).any(|known| Arc::ptr_eq(known, memory)) {
+    #[inline(always)]
+    pub(super) fn keep_memory(&mut self, memory: &Allocation) {
+        if !self.memory.iter().rev().take(2).any(|known| known.keeps(memory)) {
             self.memory.push(memory.clone());
         }
     }
 
+    #[inline(always)]
     fn keep_end(&mut self, end: End<'_>) {
         if let End::Memory(_, memory, _) = end {
             self.keep_memory(memory);
@@ -168,6 +174,7 @@ impl Work {
     }
 
     /// Adds a move of `len` bytes as they are.
+    #[inline(always)]
     pub(super) fn copy(&mut self, src: End<'_>, dst: End<'_>, len: u64) {
         self.keep_end(src);
         if let Some((from, to)) = self.by_device(src, dst, len) {
@@ -199,12 +206,13 @@ impl Work {
     }
 
     /// Both ends as a device sees them, if it should copy between them by itself.
+    #[inline(always)]
     fn by_device(&self, src: End<'_>, dst: End<'_>, len: u64) -> Option<(Staged, Staged)> {
         let (End::Memory(from, source, _), End::Memory(to, destination, _)) = (src, dst) else {
             return None;
         };
         let pinned = |memory: &Allocation| memory.space() == MemorySpace::PINNED_HOST;
-        let wanted = match std::ptr::eq(from, to) {
+        let wanted = match from == to {
             true if from.is_host() && !from.options.force_staging => false,
             true => !(pinned(source) && pinned(destination)),
             false => self.peers.is_some(),
@@ -213,6 +221,7 @@ impl Work {
     }
 
     /// Adds a move of `src_len` bytes to `dst_len`, through `plan` if there is one.
+    #[inline(always)]
     pub(super) fn convert(
         &mut self,
         src: End<'_>,
@@ -221,7 +230,18 @@ impl Work {
         dst: End<'_>,
         dst_len: u64,
     ) {
-        let Some(plan) = plan else { return self.copy(src, dst, dst_len) };
+        match plan {
+            None => self.copy(src, dst, dst_len),
+            Some(plan) => self.change((src, src_len), plan, (dst, dst_len)),
+        }
+    }
+
+    fn change(
+        &mut self,
+        (src, src_len): (End<'_>, u64),
+        plan: Plan,
+        (dst, dst_len): (End<'_>, u64),
+    ) {
         let plan = self.keep_plan(plan);
         self.keep_end(src);
         self.keep_end(dst);
@@ -294,12 +314,14 @@ impl Work {
         }
     }
 
+    #[inline(always)]
     fn produce(&mut self, from: Producer, dst: End<'_>, len: u64) {
         self.keep_end(dst);
         self.bytes += len;
-        match dst.target(len, Direction::Upload) {
-            Target::Host(out) => self.parts.push(Part::Produce { from, range: 0..len, out }),
-            Target::Device(to) => self.uploads.push((from, to)),
+        match (from, dst.target(len, Direction::Upload)) {
+            (Producer::Bytes(src), Target::Host(out)) => self.runs.push(Run { src, out, len }),
+            (_, Target::Host(out)) => self.parts.push(Part::Produce { from, range: 0..len, out }),
+            (_, Target::Device(to)) => self.uploads.push((from, to)),
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 
 impl Engine {
     pub(super) fn write_job(
-        self: &Arc<Self>,
+        &self,
         operation: &'static str,
         value: &ShapedBuffer,
         options: &TransferOptions,
@@ -29,7 +29,7 @@ impl Engine {
 
     /// Uploads `source` over all of `value`.
     pub(crate) fn write(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         source: &LiteralRef<'_>,
         options: &TransferOptions,
@@ -40,7 +40,7 @@ impl Engine {
             return Err(Error::mismatch(value.shape.brief(), source.shape().brief()));
         }
         let mut moves = Vec::new();
-        for (leaf, host) in value.leaves().into_iter().zip(HostLeaf::all_of(source)) {
+        for (leaf, host) in value.leaves().zip(HostLeaf::all_of(source)) {
             if let Some(memory) = leaf.memory() {
                 moves.push((memory, host, host.source_for(leaf.array_shape()?)?));
             }
@@ -56,7 +56,7 @@ impl Engine {
 
     /// Sets every element of every array in `value` to `scalar`.
     pub(crate) fn fill(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         scalar: &ArrayRef<'_>,
         options: &TransferOptions,
@@ -101,18 +101,18 @@ impl Engine {
 
     /// Sets `ranges` of the leaves' device bytes to `byte`.
     pub(crate) fn fill_ranges(
-        self: &Arc<Self>,
+        &self,
         value: &ShapedBuffer,
         ranges: &[(usize, Range<u64>)],
         byte: u8,
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
-        let leaves = value.leaves();
-        check_ranges(&leaves, ranges, true)?;
+        check_ranges(value, ranges, true)?;
         let mut job = self.write_job("fill", value, options);
         for (leaf, range) in ranges {
-            if let Some(memory) = leaves[*leaf].memory().filter(|_| !range.is_empty()) {
+            if let Some(memory) = value.leaf("leaf", *leaf)?.memory().filter(|_| !range.is_empty())
+            {
                 job.writes(memory, range.clone());
                 let start = End::Memory(self, memory, range.start);
                 job.work.fill([byte; 16], start, range.end - range.start);
