@@ -4,13 +4,15 @@
 //! order, from where whole rows go out. That frees the kernels from alignment and cache conflicts.
 
 use super::ahead::{Ahead, Footprint};
-use super::kernels::{Kernels, LINE, Matrix, Weave};
+use super::kernels::{Kernels, LINE, Matrix, Pattern, Weave};
 use super::machine::Writer;
 use super::nest::{Axes, Axis, DST, Ends, Nest, SRC, Stride};
 use super::rows::{Picked, Row, Side, block_counts};
 
 /// A matrix with fewer units does not repay a call.
 const LEAST_MATRIX: usize = 48;
+/// Fewer bytes of records do not repay making their tables.
+const LEAST_RECORDS: usize = 1024;
 
 /// What is common to the blocks of a nest. At most one axis of each side's row is taken in part, so
 /// the tables of a smaller block at an edge are the first entries of these.
@@ -55,6 +57,12 @@ enum Kernel {
         zips: bool,
         few: usize,
         long: usize,
+    },
+    /// The axes before `long` make up a record, which starts at `start` in the source.
+    Permute {
+        long: usize,
+        start: isize,
+        from: Vec<isize>,
     },
 }
 
@@ -118,11 +126,14 @@ impl Block {
         // A source row that runs backwards is read forwards, to a destination that runs backwards.
         let mut mirrored = src_row.axes.clone();
         mirrored.retain(|at| axes[*at].src < 0 && dst_row.axes.first() != Some(at));
-        let mirror =
-            |axes: &mut [Axis]| mirrored.iter().for_each(|&at| axes[at] = axes[at].mirrored());
+        let mirror = |axes: &mut [Axis], mirrored: &Picked| {
+            mirrored.iter().for_each(|&at| axes[at] = axes[at].mirrored());
+        };
         let mut forwards = nest.axes.clone();
-        mirror(&mut forwards);
-        let mut kernel = Kernel::choose(unit, &forwards, &counts);
+        mirror(&mut forwards, &mirrored);
+        let permute = Kernel::permute(unit, &nest.axes, &counts);
+        let mut kernel = permute.unwrap_or_else(|| Kernel::choose(unit, &forwards, &counts));
+        mirrored.retain(|at| !matches!(kernel, Kernel::Permute { long, .. } if *at < long));
 
         let dense =
             dst_row.span == unit * dst_row.axes.iter().map(|&at| counts[at]).product::<usize>();
@@ -139,7 +150,7 @@ impl Block {
             footprint = Footprint::new(&row_starts(nest, &axes, &src_row), src_row.span, work);
         }
 
-        mirror(&mut axes);
+        mirror(&mut axes, &mirrored);
         if let Kernel::Transpose { src_axes, dst_axes, src_rows, dst_rows } = &mut kernel {
             *src_rows = offsets(&axes, dst_axes, SRC);
             *dst_rows = offsets(&axes, src_axes, DST);
@@ -202,6 +213,11 @@ impl Block {
                     let matrix = Matrix { unit, src_rows, dst_rows };
                     ends.for_each(&loops, |ends| (kernels.transpose)(ends, matrix, ahead));
                 }
+                Kernel::Permute { long, start, from } => {
+                    let pattern = Pattern { unit, from, count: counts[*long] };
+                    let ends = ends.offset(*start, 0);
+                    ends.for_each(&loops, |ends| (kernels.permute)(ends, pattern, ahead));
+                }
                 &Kernel::Weave { zips, few, long } => {
                     let (&repeat, loops) = loops.split_first().unwrap_or((&Axis::ONCE, &[]));
                     let (kernel, stride) = match zips {
@@ -218,6 +234,27 @@ impl Block {
 }
 
 impl Kernel {
+    /// The kernel for many small records in a row that only change within, if the block is those.
+    fn permute(unit: usize, axes: &[Axis], counts: &[usize]) -> Option<Self> {
+        let (mut long, mut record) = (0, unit);
+        while axes.get(long)?.src != record as isize || long == 0 {
+            let Axis { count, dst, .. } = axes[long];
+            if dst != record as isize || counts[long] != count || count > LINE / record {
+                return None;
+            }
+            (long, record) = (long + 1, record * count);
+        }
+        if axes[long].dst != record as isize || counts[long] * record < LEAST_RECORDS {
+            return None;
+        }
+        let mut from = offsets(axes, &Vec::from_iter(0..long), SRC);
+        let start = *from.iter().min()?;
+        from.iter_mut().for_each(|offset| *offset -= start);
+        // The kernel reads all of a record, so the source's must have no gaps.
+        let is_dense = (0..record as isize).step_by(unit).all(|offset| from.contains(&offset));
+        is_dense.then_some(Self::Permute { long, start, from })
+    }
+
     fn choose(unit: usize, axes: &[Axis], counts: &[usize]) -> Self {
         let find = |stride: Stride, bytes: usize| {
             (0..axes.len()).find(|&at| counts[at] > 1 && stride(&axes[at]) == bytes as isize)
@@ -225,14 +262,13 @@ impl Kernel {
         // The finest axis of the destination, unless it is too short to repay a call.
         let worthy = (0..axes.len()).find(|&at| counts[at] >= 16 || counts[at] * unit >= 512);
         let runs = Self::Runs(worthy.or((0..axes.len()).max_by_key(|&at| counts[at])).unwrap_or(0));
-        let (Some(read), Some(written), 1 | 2 | 4 | 8 | 16) =
-            (find(SRC, unit), find(DST, unit), unit)
-        else {
+        let (Some(read), Some(written), ..=32) = (find(SRC, unit), find(DST, unit), unit) else {
             return runs;
         };
         for (zips, few, long, woven) in [(true, written, read, DST), (false, read, written, SRC)] {
             let rows = axes[few].count;
-            let is_few = rows == counts[few] && rows <= [8, 8, 4, 3, 0][unit.ilog2() as usize];
+            let is_few = rows == counts[few]
+                && matches!((unit, rows), (1, ..16) | (2, ..=8) | (4, ..=4) | (8, ..=3));
             if is_few && woven(&axes[long]) == (rows * unit) as isize && counts[long] * unit >= 32 {
                 return Self::Weave { zips, few, long };
             }
@@ -265,6 +301,7 @@ impl Kernel {
             Self::Transpose { src_axes, dst_axes, .. } => {
                 src_axes.contains(&at) || dst_axes.contains(&at)
             }
+            Self::Permute { long, .. } => at <= *long,
             Self::Weave { few, long, .. } => at == *few || at == *long,
         }
     }

@@ -8,10 +8,14 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+mod neon;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod overlapping;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod ssse3;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod vector;
 
 use super::ahead::Ahead;
@@ -34,6 +38,8 @@ pub(super) struct Kernels {
     pub(super) zip: unsafe fn(Ends, Weave, &mut Ahead),
     /// Deals one row out to a few.
     pub(super) unzip: unsafe fn(Ends, Weave, &mut Ahead),
+    /// Reorders the units within each of many small records.
+    pub(super) permute: unsafe fn(Ends, Pattern, &mut Ahead),
     /// Packs a number of elements. Spare bits of the last byte are zero.
     pub(super) pack: unsafe fn(Ends, usize, Packing),
     /// Unpacks a number of elements.
@@ -43,7 +49,7 @@ pub(super) struct Kernels {
 /// Rows at any offsets: unit `i` of source row `j` becomes unit `j` of destination row `i`.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
-    /// 1, 2, 4, 8 or 16 bytes.
+    /// Up to 32 bytes.
     pub(super) unit: usize,
     pub(super) src_rows: &'a [isize],
     pub(super) dst_rows: &'a [isize],
@@ -54,12 +60,27 @@ pub(super) struct Matrix<'a> {
 pub(super) struct Weave {
     /// 1, 2, 4 or 8 bytes.
     pub(super) unit: usize,
-    /// From 2 to 8.
+    /// From 2 to 8, or to 15 if they are of single bytes.
     pub(super) rows: usize,
     pub(super) stride: isize,
     pub(super) len: usize,
     /// An axis along which all of that is repeated.
     pub(super) repeat: Axis,
+}
+
+/// Records that lie end to end on both sides, with their units in another order.
+#[derive(Clone, Copy)]
+pub(super) struct Pattern<'a> {
+    pub(super) unit: usize,
+    /// Where each unit of a record comes from. A record has at most [`LINE`] bytes.
+    pub(super) from: &'a [isize],
+    pub(super) count: usize,
+}
+
+impl Pattern<'_> {
+    fn record(&self) -> usize {
+        self.unit * self.from.len()
+    }
 }
 
 /// The sets that this CPU can run, from the plainest to the widest.
@@ -72,6 +93,8 @@ pub(super) fn available() -> Vec<&'static Kernels> {
         avx2::detect(),
         #[cfg(target_arch = "x86_64")]
         avx512::detect(),
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+        Some(&neon::KERNELS),
     ];
     sets.into_iter().flatten().collect()
 }
@@ -100,7 +123,12 @@ pub(super) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the instruction never faults, and changes nothing that a program can see.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

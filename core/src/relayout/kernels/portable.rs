@@ -1,9 +1,9 @@
 //! Kernels in plain Rust, for any CPU and for the edges that the vector kernels leave.
 
-use super::{Ahead, Axis, Ends, Kernels, Matrix, Packing, Weave, with_constant};
+use super::{Ahead, Axis, Ends, Kernels, Matrix, Packing, Pattern, Weave, with_constant};
 
 pub(super) static KERNELS: Kernels =
-    Kernels { name: "portable", stream, runs, transpose, zip, unzip, pack, unpack };
+    Kernels { name: "portable", stream, runs, transpose, zip, unzip, permute, pack, unpack };
 
 /// Moves `N` bytes.
 #[inline(always)]
@@ -54,9 +54,48 @@ pub(super) unsafe fn runs(ends: Ends, unit: usize, axis: Axis, ahead: &mut Ahead
 
 pub(super) unsafe fn transpose(ends: Ends, matrix: Matrix, ahead: &mut Ahead) {
     // SAFETY: the caller's promise.
-    with_constant!(E = matrix.unit, [1, 2, 4, 8, 16], unsafe {
-        transpose_as::<E>(ends, matrix, ahead)
+    with_constant!(E = matrix.unit.next_power_of_two(), [1, 2, 4, 8, 16, 32], unsafe {
+        match matrix.unit == E {
+            true => transpose_as::<E>(ends, matrix, ahead),
+            false => transpose_wider::<E>(ends, matrix, ahead),
+        }
     });
+}
+
+/// Moves each unit as `E` bytes, which reach into the next unit of both rows. That one is written
+/// later, and the last units of the rows are moved exactly.
+unsafe fn transpose_wider<const E: usize>(ends: Ends, matrix: Matrix, ahead: &mut Ahead) {
+    let Matrix { unit, src_rows, dst_rows } = matrix;
+    let (last_i, last_j) = (dst_rows.len() - 1, src_rows.len() - 1);
+    let at = |i: usize, j: usize| ends.offset(src_rows[j], dst_rows[i]).skip(i * unit, j * unit);
+    let (groups, _) = src_rows[..last_j].as_chunks::<8>();
+    // SAFETY: `E` is less than two units, and is used only where both rows have a next one.
+    unsafe {
+        for (group, rows) in groups.iter().enumerate() {
+            for (i, &to) in dst_rows[..last_i].iter().enumerate() {
+                ahead.advance(8 * unit);
+                let at = ends.offset(0, to).skip(i * unit, 8 * group * unit);
+                for (k, &from) in rows.iter().enumerate() {
+                    put::<E>(at.offset(from, 0).skip(0, k * unit));
+                }
+            }
+        }
+        for j in 8 * groups.len()..last_j {
+            ahead.advance(last_i * unit);
+            (0..last_i).for_each(|i| put::<E>(at(i, j)));
+        }
+        let edges = (0..last_i).map(|i| at(i, last_j)).chain((0..=last_j).map(|j| at(last_i, j)));
+        edges.for_each(|at| at.dst.copy_from_nonoverlapping(at.src, unit));
+    }
+}
+
+pub(super) unsafe fn permute(ends: Ends, pattern: Pattern, ahead: &mut Ahead) {
+    let (Pattern { unit, from, count }, record) = (pattern, pattern.record() as isize);
+    for (to, &from) in from.iter().enumerate() {
+        let ends = ends.offset(from, (to * unit) as isize);
+        // SAFETY: this is one unit of each record.
+        unsafe { runs(ends, unit, Axis { count, src: record, dst: record }, ahead) };
+    }
 }
 
 /// Reads eight rows at a time, which any cache holds whatever their stride.

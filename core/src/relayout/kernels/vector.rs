@@ -6,9 +6,12 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Ahead, Axis, Ends, LINE, Matrix, Packing, Weave, portable, with_constant};
+pub(super) use super::overlapping::permute;
+use super::{
+    Ahead, Axis, Ends, LINE, Matrix, Packing, Weave, overlapping, portable, with_constant,
+};
 
-const LANE: usize = 16;
+pub(super) const LANE: usize = 16;
 
 /// A register. Each operation needs a CPU that has it, and pointers that are valid for its bytes.
 pub(super) trait Vector: Copy {
@@ -44,13 +47,14 @@ pub(super) trait Vector: Copy {
 macro_rules! kernels {
     ($name:literal, $features:literal, $vector:ty, $narrower:expr) => {
         pub(super) static KERNELS: super::Kernels =
-            super::Kernels { name: $name, stream, runs, transpose, zip, unzip, pack, unpack };
+            super::Kernels { name: $name, stream, runs, transpose, zip, unzip, permute, pack, unpack };
 
         kernels!(@ $features, $vector, $narrower, stream(len: usize, ahead: &mut super::Ahead));
         kernels!(@ $features, $vector, $narrower, runs(unit: usize, axis: super::Axis, ahead: &mut super::Ahead));
         kernels!(@ $features, $vector, $narrower, transpose(matrix: super::Matrix, ahead: &mut super::Ahead));
         kernels!(@ $features, $vector, $narrower, zip(weave: super::Weave, ahead: &mut super::Ahead));
         kernels!(@ $features, $vector, $narrower, unzip(weave: super::Weave, ahead: &mut super::Ahead));
+        kernels!(@ $features, $vector, $narrower, permute(pattern: super::Pattern, ahead: &mut super::Ahead));
         kernels!(@ $features, $vector, $narrower, pack(len: usize, packing: super::Packing));
         kernels!(@ $features, $vector, $narrower, unpack(len: usize, packing: super::Packing));
     };
@@ -70,7 +74,7 @@ pub(super) use kernels;
 
 /// The starts of tiles of `size` that cover `len`, which is at least `size`.
 #[inline(always)]
-fn tiles(len: usize, size: usize) -> impl Iterator<Item = usize> {
+pub(super) fn tiles(len: usize, size: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(size)).map(move |tile| (tile * size).min(len - size))
 }
 
@@ -119,7 +123,7 @@ pub(super) unsafe fn runs<V: Vector>(
 #[inline(always)]
 pub(super) unsafe fn transpose<V: Vector>(ends: Ends, matrix: Matrix, ahead: &mut Ahead) -> bool {
     let [height, width] = [matrix.src_rows, matrix.dst_rows].map(|rows| rows.len() * matrix.unit);
-    if height < V::BYTES || width < LANE {
+    if height < V::BYTES || width < LANE || !LANE.is_multiple_of(matrix.unit) {
         return false;
     }
     // More than eight rows with a stride of a power of two would push each other out of the cache.
@@ -142,7 +146,9 @@ pub(super) unsafe fn transpose<V: Vector>(ends: Ends, matrix: Matrix, ahead: &mu
 
 /// In each lane, interleaves the units of `N` rows. That transposes them if they make a square.
 #[inline(always)]
-unsafe fn interleave<V: Vector, const E: usize, const N: usize>(mut rows: [V; N]) -> [V; N] {
+pub(super) unsafe fn interleave<V: Vector, const E: usize, const N: usize>(
+    mut rows: [V; N],
+) -> [V; N] {
     for _ in 0..N.ilog2() {
         let before = rows;
         for k in 0..N / 2 {
@@ -257,17 +263,30 @@ unsafe fn transpose_lines<V: Vector, const E: usize, const N: usize>(
 #[inline(always)]
 pub(super) unsafe fn zip<V: Vector>(ends: Ends, weave: Weave, ahead: &mut Ahead) -> bool {
     // SAFETY: the caller's promise.
-    with_constant!(K = weave.rows, [2, 3, 4, 5, 6, 7, 8], unsafe {
-        shuffle::<V, true, K>(ends, weave, ahead)
-    })
+    unsafe { weave_any::<V, true>(ends, weave, ahead) }
 }
 
 #[inline(always)]
 pub(super) unsafe fn unzip<V: Vector>(ends: Ends, weave: Weave, ahead: &mut Ahead) -> bool {
     // SAFETY: the caller's promise.
-    with_constant!(K = weave.rows, [2, 3, 4, 5, 6, 7, 8], unsafe {
-        shuffle::<V, false, K>(ends, weave, ahead)
-    })
+    unsafe { weave_any::<V, false>(ends, weave, ahead) }
+}
+
+#[inline(always)]
+unsafe fn weave_any<V: Vector, const ZIP: bool>(
+    ends: Ends,
+    weave: Weave,
+    ahead: &mut Ahead,
+) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match weave.rows {
+            9.. => overlapping::weave::<V, ZIP>(ends, weave, ahead),
+            rows => with_constant!(K = rows, [2, 3, 4, 5, 6, 7, 8], {
+                shuffle::<V, ZIP, K>(ends, weave, ahead)
+            }),
+        }
+    }
 }
 
 /// For units of 1, 2, 4 and 8 bytes: what each of `K` output lanes picks from each input lane.
