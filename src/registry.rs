@@ -75,13 +75,25 @@ impl Provider {
             shared: Mutex::default(),
         })
     }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let (name, devices) = (&self.name, (self.list)()?);
+        let opens = |id: &str| find(id).is_ok_and(|(provider, _)| provider.name == *name);
+        match devices.iter().map(DeviceInfo::id).find(|id| !opens(id)) {
+            Some(id) => {
+                Err(Error::invalid(format!("it lists {id:?}, but its ids must be {name}:N")))
+            }
+            None => Ok(devices),
+        }
+    }
 }
 
 /// Adds a backend from another crate, so that [`devices`] lists it and [`open`] finds `name:N`.
 ///
 /// `list` describes the devices, or says why there are none. `open` makes the one with an ordinal.
 /// Each listed id must be `name:N`, since that is what users and [`open_default`] then open.
-/// The name is made of lower-case letters, digits, `-` and `_`, and must not be taken.
+/// The name is made of lower-case letters, digits, `-` and `_`. It must not be registered already,
+/// nor be `cpu`, `cuda`, `vulkan`, `wgpu` or `sim`. Backends that later releases add will yield to it.
 pub fn register<B: Backend>(
     name: &str,
     list: impl Fn() -> Result<Vec<DeviceInfo>> + Send + Sync + 'static,
@@ -106,7 +118,7 @@ pub fn register<B: Backend>(
 pub fn devices() -> Inventory {
     let mut inventory = Inventory::default();
     for provider in providers() {
-        let reason = match (provider.list)() {
+        let reason = match provider.devices() {
             Ok(devices) if devices.is_empty() => "no device was found".to_owned(),
             Ok(devices) => {
                 inventory.devices.extend(devices);
@@ -152,7 +164,7 @@ pub fn open_default() -> Result<Device> {
         found.iter().filter(|info| info.kind() == kind).find_map(|info| open(info.id()).ok())
     };
     for provider in providers() {
-        let devices = (provider.list)().unwrap_or_default();
+        let devices = provider.devices().unwrap_or_default();
         // Returning here spares loading the remaining drivers.
         if let Some(device) = first_of(&devices, DeviceKind::DiscreteGpu) {
             return Ok(device);

@@ -11,7 +11,9 @@ use tensorferry::cuda::CudaBackend;
 use tensorferry::sim::SimBackend;
 use tensorferry::vulkan::{ValidationLog, VulkanBackend};
 use tensorferry::wgpu::WgpuBackend;
-use tensorferry_conformance::libtest_mimic::{self, Arguments, Completion, Trial};
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::{
+    self, Arguments, Completion, Trial,
+};
 use tensorferry_conformance::{Suite, Target};
 
 /// Why Vulkan cannot be validated here, if it cannot.
@@ -28,14 +30,14 @@ fn main() -> ExitCode {
         .with_check(|sim| sim.controller().take_reports().iter().map(|r| r.to_string()).collect());
     let vulkan = Target::new("vulkan", open_vulkan)
         .with_check(|_| LOGS.lock().unwrap().iter().flat_map(ValidationLog::take).collect());
-    let mut trials = Suite::new()
+    let suite = Suite::new()
         .with_backend("cpu", CpuBackend::new)
         .with_target(sim)
         .with_target(vulkan)
         .with_backend("wgpu", WgpuBackend::new)
         .with_backend("cuda", CudaBackend::new)
-        .with_backend("wgpu-portable", |n| WgpuBackend::builder(n).portable(true).open())
-        .trials();
+        .with_backend("wgpu-portable", |n| WgpuBackend::builder(n).portable(true).open());
+    let mut trials = tensorferry_conformance::interop::libtest_mimic08::trials(suite);
     // The suite's one trial for a bad environment variable has no device in its name.
     trials.retain(|trial| !trial.name().contains("::") || crosses_backends(trial.name()));
     trials.push(vulkan_is_validated());

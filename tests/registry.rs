@@ -79,3 +79,10 @@ fn an_outside_backend_is_listed_and_opened() {
         assert!(register(taken_or_bad, absent, SimBackend::new).is_err(), "{taken_or_bad:?}");
     }
 }
+
+#[test]
+fn a_backend_that_lists_another_name_is_told_so() {
+    register("misnamed", tensorferry::sim::devices, SimBackend::new).unwrap();
+    let listed = devices().unavailable.into_iter().find(|entry| entry.backend == "misnamed");
+    assert!(listed.unwrap().reason.contains("its ids must be misnamed:N"));
+}

@@ -14,5 +14,3 @@ mod memory;
 mod stream;
 
 pub use device::{CpuBackend, devices};
-pub use memory::CpuMemory;
-pub use stream::{CpuEvent, CpuStream};

@@ -28,7 +28,7 @@ impl CpuMemory {
     }
 
     /// The first byte.
-    pub fn as_ptr(&self) -> NonNull<u8> {
+    pub(crate) fn as_ptr(&self) -> NonNull<u8> {
         self.start
     }
 }

@@ -4,7 +4,7 @@
 
 use std::process::ExitCode;
 
-use tensorferry_conformance::libtest_mimic::{self, Arguments, Trial};
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::{self, Arguments, Trial};
 use tensorferry_core::{
     ArrayRef, Buffer, Device, DeviceOptions, Error, Event, Region, Result, Shape, StreamId,
     TransferOptions,

@@ -1,11 +1,10 @@
 //! Simulated kernels: closures over bytes, ordered and race-checked like any other work.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 
 use tensorferry_core::backend::HostMemory;
 use tensorferry_core::native::{self, Extent, Scope};
-use tensorferry_core::{Error, Event, Launch, Result};
+use tensorferry_core::{ArrayShape, Error, Event, Input, Launch, Output, Result};
 
 use crate::batch::{Region, footprints};
 use crate::schedule::Work;
@@ -13,8 +12,7 @@ use crate::{Call, SimBackend};
 
 /// Queues `kernel` on a simulated device, as a GPU's `interop` module queues a real one.
 ///
-/// When the stream reaches it, it gets the device bytes of each input and output that `launch`
-/// names, in order and aligned for any element type. An output holds its earlier contents. If it
+/// When the stream reaches it, it gets its operands as [`Launch::spawn`] hands them over. If it
 /// fails or panics, the event and the outputs fail. It may block, which stalls its stream, but must
 /// not wait for later work of that stream.
 ///
@@ -26,8 +24,8 @@ use crate::{Call, SimBackend};
 /// let input = sim.upload(&[1_u8, 2, 3])?;
 /// let mut output = sim.zeros(input.shape())?;
 /// tensorferry_sim::launch(sim.launch().read(&input).write(&mut output), |inputs, outputs| {
-///     outputs[0].copy_from_slice(inputs[0]);
-///     outputs[0].reverse();
+///     outputs[0].as_bytes_mut().copy_from_slice(inputs[0].as_bytes());
+///     outputs[0].as_bytes_mut().reverse();
 ///     Ok(())
 /// })?;
 /// assert_eq!(output.to_vec::<u8>()?, [3, 2, 1]);
@@ -35,7 +33,7 @@ use crate::{Call, SimBackend};
 /// ```
 pub fn launch(
     launch: Launch<'_>,
-    kernel: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) -> Result<()> + Send + 'static,
+    kernel: impl FnOnce(&[Input<'_>], &mut [Output<'_>]) -> Result<()> + Send + 'static,
 ) -> Result<Event> {
     let enqueue = |Scope { backend, stream, inputs, outputs, tables, .. }: Scope<
         '_,
@@ -47,13 +45,15 @@ pub fn launch(
             extent.memory.map(region).transpose()
         };
         let regions = |extents: &[_]| extents.iter().map(region).collect::<Result<Vec<_>>>();
+        let shapes = [&inputs, &outputs]
+            .map(|extents| extents.iter().filter_map(|extent| extent.shape.cloned()).collect());
         let (inputs, outputs, tables) = (regions(&inputs)?, regions(&outputs)?, regions(&tables)?);
         let reads = inputs.iter().chain(&tables).flatten().map(|region| (region, false));
         let writes = outputs.iter().flatten().map(|region| (region, true));
         let touched = footprints(machine, reads.chain(writes).collect())?;
         stream.enqueue(Call::Launch, touched, |struck| match struck {
             true => Work::Copies(Vec::new()),
-            false => Work::Kernel(Kernel { inputs, outputs, body: Box::new(kernel) }),
+            false => Work::Kernel(Kernel { inputs, outputs, shapes, body: Box::new(kernel) }),
         })
     };
     // SAFETY: the kernel is handed only copies of its operands, and only the outputs are written
@@ -61,12 +61,14 @@ pub fn launch(
     unsafe { native::submit(launch, enqueue) }
 }
 
-type Body = Box<dyn FnOnce(&[&[u8]], &mut [&mut [u8]]) -> Result<()> + Send>;
+type Body = Box<dyn FnOnce(&[Input<'_>], &mut [Output<'_>]) -> Result<()> + Send>;
 
 /// An empty operand has no region.
 pub(crate) struct Kernel {
     inputs: Vec<Option<Region>>,
     outputs: Vec<Option<Region>>,
+    /// Of the inputs, and of the outputs.
+    shapes: [Vec<ArrayShape>; 2],
     body: Body,
 }
 
@@ -103,16 +105,17 @@ impl Kernel {
     pub(crate) fn run(self) -> Result<Vec<Operand>> {
         let load =
             |regions: Vec<_>| regions.into_iter().map(Operand::load).collect::<Result<Vec<_>>>();
-        let run = move || {
+        Error::catch(move || {
             let (mut inputs, mut outputs) = (load(self.inputs)?, load(self.outputs)?);
-            let read: Vec<_> = inputs.iter_mut().map(|input| &*input.as_slice()).collect();
-            let mut written: Vec<_> = outputs.iter_mut().map(Operand::as_slice).collect();
-            (self.body)(&read, &mut written).map(|()| outputs)
-        };
-        catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|payload| {
-            let text = payload.downcast_ref::<String>().map(String::as_str);
-            let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Err(Error::driver("a kernel", format_args!("it panicked: {message}")))
+            let [read, written] = &self.shapes;
+            let read =
+                read.iter().zip(&mut inputs).map(|(shape, it)| Input::new(shape, it.as_slice()));
+            let written = written
+                .iter()
+                .zip(&mut outputs)
+                .map(|(shape, it)| Output::new(shape, it.as_slice()));
+            (self.body)(&read.collect::<Vec<_>>(), &mut written.collect::<Vec<_>>())?;
+            Ok(outputs)
         })
     }
 }

@@ -98,7 +98,7 @@ impl Checkpoint {
 
     /// An event for the arrival of every tensor. It fails if one of them could not be read.
     pub fn ready(&self) -> Event {
-        Event::all(&self.buffers.iter().map(|buffer| buffer.ready()).collect::<Vec<_>>())
+        Event::all(self.buffers.iter().map(|buffer| buffer.ready()))
     }
 
     /// Makes one tuple that shares all the tensors, in order. They must be on one device.
@@ -108,11 +108,9 @@ impl Checkpoint {
             Error::invalid("a checkpoint made of no tensors has no device to put a tuple on")
         })?;
         match self.iter().find(|(_, buffer)| buffer.device() != device) {
-            Some((name, buffer)) => Err(Error::invalid(format_args!(
-                "a tuple lies on one device, but tensor {name:?} is on {} and the first is on \
-                 {device}; gather them with `copy_to`",
-                buffer.device()
-            ))),
+            Some((name, buffer)) => {
+                Err(Error::wrong_device(format_args!("tensor {name:?}"), device, buffer.device()))
+            }
             None => device.tuple(&self.buffers),
         }
     }

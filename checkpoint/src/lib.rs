@@ -41,4 +41,4 @@ pub use checkpoint::Checkpoint;
 pub use error::FileError;
 pub use load::{LoadOptions, Placement, Reader, TensorInfo, load, load_with};
 pub use progress::Progress;
-pub use save::{SaveOptions, save, save_raw, save_with};
+pub use save::{SaveOptions, save, save_raw, save_raw_with, save_with};

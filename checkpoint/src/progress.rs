@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// How far a load or a save has come, in bytes of tensor data.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub struct Progress {
     done: u64,
     total: u64,
@@ -11,12 +11,12 @@ pub struct Progress {
 
 impl Progress {
     /// The bytes read or written so far.
-    pub fn done(self) -> u64 {
+    pub fn done(&self) -> u64 {
         self.done
     }
 
     /// The bytes to read or write in all.
-    pub fn total(self) -> u64 {
+    pub fn total(&self) -> u64 {
         self.total
     }
 }

@@ -137,6 +137,16 @@ fn choose_devices(named: &[String], options: &RunOptions) -> (Vec<String>, Vec<R
             let reason = tensorferry::Error::unavailable(&absent.backend, &absent.reason);
             missing.push(Row::missing(&id, options.requires(&id), reason));
         }
+        // A required name that nothing above stands for is a typing mistake, or is not there.
+        for name in options.required() {
+            let only = RunOptions::default().with_required(name);
+            let mut known = ids.iter().chain(missing.iter().map(|row| &row.device));
+            if !known.any(|id| only.requires(id)) {
+                let reason =
+                    format!("{name:?} is required, but `tensorferry devices` does not list it");
+                missing.push(Row::missing(name, true, reason));
+            }
+        }
     }
     for name in named {
         match tensorferry::open(name) {

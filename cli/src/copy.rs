@@ -170,7 +170,7 @@ fn save(tensors: &Checkpoint, from: &Device, arguments: &Arguments) -> Result<Ho
     let options = SaveOptions::new().on_progress(advance);
     let start = Instant::now();
     match tensors.iter().next().filter(|_| arguments.raw) {
-        Some((_, array)) => checkpoint::save_raw(&arguments.output, array, &options)?,
+        Some((_, array)) => checkpoint::save_raw_with(&arguments.output, array, &options)?,
         None => checkpoint::save_with(&arguments.output, tensors, &options)?,
     }
     Ok(Hop {

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use tensorferry::shape::MAX_SIZE;
 use tensorferry::{DeviceInfo, DeviceKind};
 
 use crate::terminal::{self, Report};
@@ -35,7 +36,7 @@ fn describe(info: &DeviceInfo) -> Value {
         "kind": info.kind().to_string(),
         "description": info.description(),
         "total_memory": info.total_memory(),
-        "largest_allocation": info.largest_allocation(),
+        "largest_allocation": Some(info.largest_allocation()).filter(|&bytes| bytes < MAX_SIZE),
         "memory_spaces": info.memory_spaces().iter().map(|space| space.id()).collect::<Value>(),
     })
 }

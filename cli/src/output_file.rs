@@ -15,6 +15,17 @@ pub(crate) struct OutputFile {
     rename: Option<(TempPath, PathBuf)>,
 }
 
+/// Standard output or error, if it is the file `old`. Replacing that would lose what goes to it.
+#[cfg(unix)]
+fn standard_stream(old: &fs::Metadata) -> Option<File> {
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::MetadataExt;
+    let is_old = |own: fs::Metadata| (own.dev(), own.ino()) == (old.dev(), old.ino());
+    let streams =
+        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+    streams.into_iter().flatten().map(File::from).find(|file| file.metadata().is_ok_and(is_old))
+}
+
 impl OutputFile {
     pub(crate) fn create(path: &Path) -> Result<Self> {
         Self::open(path).with_context(|| format!("cannot write {}", path.display()))
@@ -22,6 +33,10 @@ impl OutputFile {
 
     fn open(path: &Path) -> io::Result<Self> {
         let old = fs::metadata(path).ok();
+        #[cfg(unix)]
+        if let Some(file) = old.as_ref().and_then(standard_stream) {
+            return Ok(Self { path: path.into(), file, rename: None });
+        }
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             let file = File::options().write(true).open(path)?;
             return Ok(Self { path: path.into(), file, rename: None });

@@ -14,7 +14,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `TENSORFERRY_REQUIRE=vulkan,cuda:1` | These backends or devices must be there: their absence fails instead of skipping |
+//! | `TENSORFERRY_REQUIRE=vulkan,cuda:1` | These backends or devices must open: a registered one that is absent fails instead of skipping |
 //! | `TENSORFERRY_TIMEOUT=60` | Seconds after which a case has hung |
 //! | `TENSORFERRY_SEED=0` | Chooses the data and the random cases |
 //! | `TENSORFERRY_PROGRAMS=100` | How many random programs each device gets |
@@ -23,6 +23,7 @@
 mod api;
 mod backend;
 mod bytes;
+pub mod interop;
 mod job;
 mod options;
 mod random;
@@ -31,8 +32,6 @@ mod suite;
 mod target;
 mod verdict;
 
-/// The test harness whose trials [`Suite::trials`] returns.
-pub use libtest_mimic;
 pub use options::RunOptions;
 pub use report::{CaseResult, Outcome, Progress};
 pub use suite::Suite;

@@ -104,6 +104,11 @@ impl RunOptions {
         self.required.iter().any(|name| name == device || name == backend)
     }
 
+    /// The backends and devices that are required.
+    pub fn required(&self) -> impl Iterator<Item = &str> {
+        self.required.iter().map(String::as_str)
+    }
+
     pub(crate) fn selects(&self, name: &str, rule: &str) -> bool {
         self.filter.as_ref().is_none_or(|filter| name.contains(filter) || filter == rule)
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 /// How a case ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Outcome {
     /// It ran, and found nothing wrong.
     Passed,

@@ -2,15 +2,16 @@
 
 use std::fmt;
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use libtest_mimic::{Arguments, Completion, Trial};
+use libtest_mimic::Arguments;
 use tensorferry_core::Result;
 use tensorferry_core::backend::Backend;
 
+use crate::interop::libtest_mimic08::trials;
 use crate::job::{Context, Job};
 use crate::target::Registered;
-use crate::{CaseResult, Outcome, Progress, RunOptions, Target, lock};
+use crate::{CaseResult, Progress, RunOptions, Target};
 
 /// Every case, on every registered device.
 ///
@@ -63,42 +64,11 @@ impl Suite {
 
     /// Is the whole `main` of a test target with `harness = false`.
     pub fn main(self) -> ExitCode {
-        libtest_mimic::run(&Arguments::from_args(), self.trials()).exit_code()
-    }
-
-    /// The cases as trials, for a test target that has tests of its own too. Their options come from
-    /// [`RunOptions::from_env`], and a skipped case shows as ignored.
-    pub fn trials(self) -> Vec<Trial> {
-        let options = match RunOptions::from_env() {
-            Ok(options) => options,
-            Err(error) => return vec![Trial::test("environment", move || Err(error.into()))],
-        };
-        // nextest takes any process that exits with 0 for a pass, so it must learn of skips when
-        // it asks for the list.
-        let probe = std::env::var_os("NEXTEST").is_some()
-            && std::env::args_os().any(|argument| argument == "--list");
-        // Held for the length of a case.
-        let turn = Arc::new(Mutex::new(()));
-        let trial = |job: Job| {
-            let context = |probing| Context { options: options.clone(), probing };
-            let ignored = probe && job.run(context(true)).outcome == Outcome::Skipped;
-            let (context, turn) = (context(false), turn.clone());
-            Trial::ignorable_test(job.full_name(), move || {
-                let _turn = lock(&turn);
-                let CaseResult { outcome, reason, .. } = job.run(context);
-                match outcome {
-                    Outcome::Passed => Ok(Completion::Completed),
-                    Outcome::Skipped => Ok(Completion::Ignored { reason }),
-                    Outcome::Failed => Err(reason.unwrap_or_default().into()),
-                }
-            })
-            .with_ignored_flag(ignored)
-        };
-        self.jobs().into_iter().map(trial).collect()
+        libtest_mimic::run(&Arguments::from_args(), trials(self)).exit_code()
     }
 
     /// Every case of every level. Listing them opens no device.
-    fn jobs(&self) -> Vec<Job> {
+    pub(crate) fn jobs(&self) -> Vec<Job> {
         let levels = |device: &Arc<dyn Registered>| {
             [device.clone().backend_jobs(&self.devices), crate::api::jobs(device, &self.devices)]
         };

@@ -13,7 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why an operation failed.
 ///
 /// It is cheap to clone, because one failure reaches everything that depends on it. Variants are
-/// matched with `{ .. }` and made with the constructors below.
+/// matched with `{ .. }`. Those that other crates have reason to return have constructors.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says what its fields are")]
@@ -36,7 +36,7 @@ pub enum Error {
     /// A stated limit, such as the largest rank, was passed.
     #[error("{what} is {found}, but the limit is {limit}")]
     #[non_exhaustive]
-    LimitExceeded { what: &'static str, found: u64, limit: u64 },
+    LimitExceeded { what: String, found: u64, limit: u64 },
 
     /// A value has another shape or element type than the call needs.
     #[error("expected {expected}, but found {found}")]
@@ -46,7 +46,7 @@ pub enum Error {
     /// A range or an index lies outside its buffer, tuple or dimension.
     #[error("{what}: {} outside 0..{size}", span(*offset, *length))]
     #[non_exhaustive]
-    OutOfBounds { what: &'static str, offset: u64, length: u64, size: u64 },
+    OutOfBounds { what: String, offset: u64, length: u64, size: u64 },
 
     /// A buffer is on another device than the operation.
     #[error("{what} is on {found}, but is needed on {expected}; move it there with `copy_to`")]
@@ -132,6 +132,17 @@ impl Error {
         Self::Mismatch { expected: expected.to_string(), found: found.to_string() }
     }
 
+    /// Makes [`Error::WrongDevice`].
+    pub fn wrong_device(what: impl Display, expected: impl Display, found: impl Display) -> Self {
+        let (expected, found) = (expected.to_string(), found.to_string());
+        Self::WrongDevice { what: what.to_string(), expected, found }
+    }
+
+    /// Makes [`Error::Deleted`].
+    pub fn deleted(what: impl Display) -> Self {
+        Self::Deleted { what: what.to_string() }
+    }
+
     /// Makes [`Error::OutOfMemory`]. A backend returns it to have the pool trim and retry; the pool
     /// fills in the other sizes.
     pub fn out_of_memory(device: impl Display, requested: u64) -> Self {
@@ -153,9 +164,9 @@ impl Error {
         Self::Driver { call: call.to_string(), reason: reason.to_string() }
     }
 
-    /// Makes [`Error::Other`] from any error, or from a message.
+    /// Makes [`Error::Other`] from any error, or from a message. One of this type stays as it is.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self::Other(error.into().into())
+        error.into().downcast().map_or_else(|other| Self::Other(other.into()), |ours| *ours)
     }
 
     /// Checks that `length` units at `offset` fit in `size`.
@@ -167,7 +178,7 @@ impl Error {
     ) -> Result<()> {
         match offset.checked_add(length) {
             Some(end) if end <= size => Ok(()),
-            _ => Err(Self::OutOfBounds { what, offset, length, size }),
+            _ => Err(Self::OutOfBounds { what: what.into(), offset, length, size }),
         }
     }
 
@@ -182,8 +193,8 @@ impl Error {
         Self::check_bounds(what, range.start, length, size).map(|()| length)
     }
 
-    /// Runs code that is not ours, and turns its panic into an error.
-    pub(crate) fn catch<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs a user's code, and turns its panic into [`Error::Panicked`].
+    pub fn catch<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(code))
             .unwrap_or_else(|payload| Err(Self::panicked(&**Quiet::new(payload))))
     }

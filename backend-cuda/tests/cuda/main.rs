@@ -16,7 +16,9 @@ mod stand_in;
 use std::process::ExitCode;
 
 use tensorferry_conformance::RunOptions;
-use tensorferry_conformance::libtest_mimic::{self, Arguments, Completion, Trial};
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::{
+    self, Arguments, Completion, Trial,
+};
 
 use crate::child::Library;
 

@@ -36,7 +36,7 @@ fn writes_and_kernels(a: &Device, _: &Device) -> Result<()> {
     let (mut first, mut second) = (a.zeros(&bytes(12))?, a.zeros(&bytes(12))?);
     first.write_bytes(1, &[1, 2, 3])?;
     tensorferry_sim::launch(a.launch().read(&first).write(&mut second), |inputs, outputs| {
-        outputs[0][..4].copy_from_slice(&inputs[0][..4]);
+        outputs[0].as_bytes_mut()[..4].copy_from_slice(&inputs[0].as_bytes()[..4]);
         Ok(())
     })?;
     second.copy_within(&[Region::new(0, 7, 4)], &on(StreamId::peer(1)))?;

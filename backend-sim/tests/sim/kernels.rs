@@ -19,8 +19,8 @@ fn kernels_on_several_streams_are_ordered_by_waits_on_the_device() {
                 tensorferry_sim::launch(
                     sim.launch().write(&mut counter).stream(stream),
                     move |_, outputs| {
-                        assert_eq!(outputs[0], [step as u8; 4]);
-                        outputs[0].fill(step as u8 + 1);
+                        assert_eq!(outputs[0].as_bytes_mut(), [step as u8; 4]);
+                        outputs[0].as_bytes_mut().fill(step as u8 + 1);
                         Ok(())
                     },
                 )?;
@@ -41,9 +41,12 @@ fn a_kernel_gets_leaves_and_ranges_in_order() {
         let mut output = sim.upload(&[9_u8; 6])?.try_into_mut().unwrap();
         let launch = sim.launch().read(&tuple).write_ranges(&mut output, [(0, 4..6), (0, 1..2)]);
         tensorferry_sim::launch(launch, |inputs, outputs| {
-            assert_eq!(inputs, [&[1, 2][..], &[], &[3]]);
-            outputs[0].copy_from_slice(inputs[0]);
-            outputs[1][0] += inputs[2][0];
+            assert_eq!(
+                inputs.iter().map(|input| input.as_bytes()).collect::<Vec<_>>(),
+                [&[1, 2][..], &[], &[3]]
+            );
+            outputs[0].as_bytes_mut().copy_from_slice(inputs[0].as_bytes());
+            outputs[1].as_bytes_mut()[0] += inputs[2].as_bytes()[0];
             Ok(())
         })?;
         assert_eq!(output.to_vec::<u8>()?, [9, 12, 9, 9, 1, 2]);
@@ -64,7 +67,9 @@ fn an_error_or_a_panic_fails_the_outputs_alone() {
                     Err(Error::other("bad weights"))
                 },
             )?;
-            assert!(event.wait().unwrap_err().to_string().contains("bad weights"));
+            let error = event.wait().unwrap_err();
+            assert!(error.to_string().contains("bad weights"));
+            assert_eq!(matches!(error, Error::Panicked { .. }), panics);
             assert!(output.to_vec::<u8>().is_err());
             assert_eq!(input.to_vec::<u8>()?, [7]);
             Ok(())
@@ -97,7 +102,7 @@ fn a_kernel_that_blocks_delays_no_other_stream() {
         let mut output = sim.zeros(&bytes(1))?;
         let (go, wait) = mpsc::channel();
         let event = tensorferry_sim::launch(sim.launch().write(&mut output), move |_, outputs| {
-            outputs[0][0] = wait.recv().unwrap();
+            outputs[0].as_bytes_mut()[0] = wait.recv().unwrap();
             Ok(())
         })?;
         for round in 0..20 {

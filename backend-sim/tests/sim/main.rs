@@ -6,6 +6,7 @@ mod every_call;
 mod harness;
 mod kernels;
 mod misuse;
+mod neighbours;
 mod random;
 mod scenarios;
 mod support;

@@ -3,8 +3,8 @@
 use std::sync::mpsc;
 
 use tensorferry_core::{
-    ArrayShape, Buffer, DeviceOptions, ElementType, Error, Hints, Literal, Region, Result, Shape,
-    StreamId, StreamKind, TransferManager, native,
+    ArrayShape, Buffer, Device, DeviceOptions, ElementType, Error, Hints, Literal, Region, Result,
+    Shape, StreamId, StreamKind, TransferManager, native,
 };
 use tensorferry_sim::{Fault, SimBackend, SimOptions};
 
@@ -191,6 +191,30 @@ fn a_barrier_covers_the_work_before_earlier_barriers() {
         last.on_done(move |_| _ = done.send(held.ready().is_complete()));
         hold.release();
         assert_eq!(barriers.recv_timeout(PATIENCE), Ok(true));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kernel_cannot_wait_for_its_own_device() {
+    lab(|_| {
+        let [cpu, other] =
+            [0, 1].map(|at| Device::new(tensorferry_cpu::CpuBackend::new(at).unwrap()).unwrap());
+        let refusal = cpu.launch().run(|_, _| other.synchronize().and_then(|()| cpu.synchronize()));
+        assert!(refusal.unwrap_err().to_string().contains("on cpu:0 cannot synchronize"));
+        let own = cpu.clone();
+        assert!(cpu.launch().spawn(move |_, _| own.synchronize())?.wait().is_err());
+        cpu.synchronize()
+    });
+}
+
+#[test]
+fn strings_are_refused_as_operands() {
+    lab(|_| {
+        let cpu = Device::new(tensorferry_cpu::CpuBackend::new(0)?)?;
+        let names = cpu.upload(Literal::strings(vec!["a".into()], [1])?)?;
+        let refusal = cpu.launch().read(&names).run(|_, _| Ok(()));
+        assert!(refusal.unwrap_err().to_string().contains("string[1]"));
         Ok(())
     });
 }

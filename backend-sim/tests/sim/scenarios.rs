@@ -53,7 +53,7 @@ fn a_queued_write_to_a_dropped_buffer_does_not_hit_a_copy() {
             let stall = controller.stall(StreamKind::Compute);
             let write =
                 tensorferry_sim::launch(second.launch().write(&mut temporary), |_, out| {
-                    out[0].fill(1);
+                    out[0].as_bytes_mut().fill(1);
                     Ok(())
                 })?;
             drop(temporary);
@@ -305,6 +305,33 @@ fn the_first_chunk_of_a_copy_arrives_while_the_last_is_still_held() {
         stall.release();
         assert!(copy.to_vec::<u8>()? == value);
         assert!(source.stats().peak_staging_bytes <= 16 * CHUNK);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lost_device_fails_a_buffer_whose_filler_is_idle() {
+    lab(|lab| {
+        let (sim, controller) = lab.open(SimOptions::default());
+        let (buffer, filler) = sim.reserve(&bytes(4))?;
+        let read = buffer.download()?;
+        controller.lose_device();
+        assert!(sim.upload(&[1_u8]).and_then(|other| other.ready().wait()).is_err());
+        assert!(matches!(read.wait(), Err(Error::DeviceLost { .. })));
+        assert!(matches!(filler.finish(), Err(Error::DeviceLost { .. })));
+        Ok(())
+    });
+}
+
+#[test]
+fn idle_staging_is_given_up_for_pinned_memory() {
+    lab(|lab| {
+        let (sim, controller) = lab.open(SimOptions::default());
+        sim.upload(pattern(0, 4 * MIB))?.ready().wait()?;
+        assert!(sim.stats().staging.reserved >= 4 * MIB as u64);
+        controller.set_host_memory_limit(10 * MIB as u64);
+        assert_eq!(sim.pinned(8 * MIB)?.len(), 8 * MIB);
+        assert_eq!(sim.stats().staging.reserved, 0);
         Ok(())
     });
 }

@@ -8,6 +8,8 @@ use tensorferry_sim::{Controller, SimBackend, SimOptions, Stats};
 
 /// After this, something has hung.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+/// Lets work that wrongly does not wait show itself. Right work passes however long this is.
+pub(crate) const A_WHILE: Duration = Duration::from_millis(50);
 pub(crate) const MIB: usize = 1 << 20;
 
 /// Opens the devices of one test.

@@ -2,25 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use tensorferry_core::backend::{Backend, CopyOp, Place};
 use tensorferry_core::{
-    ArrayShape, Buffer, BufferMut, ByteSource, Device, Error, Event, MemorySpace, Region, Result,
-    Shape, Slice, StreamId, StreamKind, TransferOptions, native,
+    ArrayShape, Buffer, BufferMut, ByteSource, Device, Error, Event, Input, MemorySpace, Output,
+    Region, Result, Shape, Slice, StreamId, StreamKind, TransferOptions, native,
 };
 use tensorferry_cpu::CpuBackend;
 use tensorferry_sim::{Call, Fault, SimBackend, SimOptions, launch};
 
-use crate::support::{bytes, lab, on, until};
+use crate::support::{A_WHILE, bytes, lab, on, until};
 
 const PLAIN: TransferOptions = TransferOptions::new();
 const TILED: &str = "u8[3,5]{1,0:T(2,4)}";
 
-/// Lets work that wrongly does not wait show itself. Right work passes however long this is.
-const A_WHILE: Duration = Duration::from_millis(50);
-
-fn nothing(_: &[&[u8]], _: &mut [&mut [u8]]) -> Result<()> {
+fn nothing(_: &[Input<'_>], _: &mut [Output<'_>]) -> Result<()> {
     Ok(())
 }
 
@@ -120,7 +116,7 @@ fn queued_work_keeps_the_memory_that_it_writes() {
         let starts: [(&str, &dyn Fn() -> Result<()>); 4] = [
             ("zeros", &|| sim.zeros(&bytes(64)).map(drop)),
             ("a converted source", &|| {
-                sim.upload_from(&matrix, Arc::new(Ones), &PLAIN.column_major()).map(drop)
+                sim.upload_from_with(&matrix, Arc::new(Ones), &PLAIN.column_major()).map(drop)
             }),
             ("a download", &|| source.download().map(drop)),
             ("a read of bytes", &|| source.read_bytes(..).map(drop)),
@@ -185,7 +181,7 @@ fn a_kernel_queues_behind_a_fill_and_a_copy_that_have_not_run() {
         filled.fill(7_u8)?;
         let copy = source.duplicate()?;
         let kernel = launch(sim.launch().read(&filled).read(&copy), |inputs, _| {
-            assert_eq!(inputs, [[7; 4], [1; 4]]);
+            assert_eq!([inputs[0].as_bytes(), inputs[1].as_bytes()], [[7; 4], [1; 4]]);
             Ok(())
         })?;
         stall.release();
@@ -201,7 +197,8 @@ fn a_kernel_waits_for_a_hold_and_for_a_held_input() {
             let hold = sim.hold([held])?;
             let input = sim.upload_with(vec![1_u8; 4], &on(StreamId::upload(0)))?;
             let (ran, has_run) = mpsc::channel();
-            let kernel = move |_: &[&[u8]], _: &mut [&mut [u8]]| ran.send(()).map_err(Error::other);
+            let kernel =
+                move |_: &[Input<'_>], _: &mut [Output<'_>]| ran.send(()).map_err(Error::other);
             let launching = std::thread::spawn(move || launch(sim.launch().read(&input), kernel));
             assert!(has_run.recv_timeout(A_WHILE).is_err(), "it ran while {held} was held");
             hold.release();

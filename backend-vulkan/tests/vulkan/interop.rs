@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorferry_conformance::libtest_mimic::Trial;
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::Trial;
 use tensorferry_core::backend::{Backend, Direction};
 use tensorferry_core::{ArrayShape, Device, ElementType, Error, Event, Launch, Result};
 use tensorferry_vulkan::interop::ash038::{self, Handles, Scope, Span, ash::vk};
@@ -45,7 +45,7 @@ fn shape(element_type: ElementType, count: u64) -> ArrayShape {
 fn copy_kernel(operands: Launch<'_>, end: fn() -> Result<()>) -> Result<Event> {
     let record = |scope: &Scope| {
         user::copy(scope.device(), scope.command_buffer(), &scope.inputs()[0], &scope.outputs()[0]);
-        end()
+        Ok(end()?)
     };
     // SAFETY: the one command reads an input and writes an output.
     unsafe { ash038::launch(operands, record) }
@@ -129,7 +129,7 @@ fn an_adopted_buffer_is_written_at_any_offset() -> Outcome {
     let adopt = |offset, size| {
         let (span, shape) = (Span::new(own.raw, offset, size), shape(ElementType::U8, size));
         // SAFETY: the span lies in the buffer, and each result is done with before the next is made.
-        unsafe { ash038::adopt_memory(&gpu, span, shape, own.clone(), Event::all([])) }
+        unsafe { ash038::adopt_memory(&gpu, span, shape, own.clone(), Event::ready()) }
     };
     let mut expected: Vec<u8> = (0..64).collect();
     adopt(0, 64)?.write_bytes(0, &expected)?.wait()?;
@@ -230,7 +230,7 @@ fn bad_adoptions_are_refused() -> Outcome {
         let shape: tensorferry_core::Shape = shape.parse().unwrap();
         let (span, shape) = (Span::new(buffer, 0, size), shape.as_array().unwrap().clone());
         // SAFETY: each of these is refused before the span is used.
-        unsafe { ash038::adopt_memory(&gpu, span, shape, own.clone(), Event::all([])) }.unwrap_err()
+        unsafe { ash038::adopt_memory(&gpu, span, shape, own.clone(), Event::ready()) }.unwrap_err()
     };
     // SAFETY: both are refused before the queue or the semaphore is used.
     let (family, semaphore) = unsafe {

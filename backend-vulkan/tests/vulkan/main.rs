@@ -13,7 +13,7 @@ mod validation;
 
 use std::process::ExitCode;
 
-use tensorferry_conformance::libtest_mimic::{self, Arguments};
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::{self, Arguments};
 use tensorferry_conformance::{Suite, Target};
 use tensorferry_core::backend::DeviceKind;
 use tensorferry_vulkan::VulkanBackend;
@@ -27,7 +27,7 @@ fn main() -> ExitCode {
     let suite = Suite::new()
         .with_target(hooked(Target::new("vulkan", rig::open), !rig::layer_fails_on_host_signals()))
         .with_target(hooked(Target::new("vulkan-adopted", adopt), true));
-    let mut trials = suite.trials();
+    let mut trials = tensorferry_conformance::interop::libtest_mimic08::trials(suite);
     // Several timelines change nothing for one stream, or for what the host writes directly.
     trials.retain(|trial| {
         let has = |part| trial.name().contains(part);

@@ -3,7 +3,7 @@
 use std::process::{Command, ExitCode};
 use std::sync::{Arc, Barrier};
 
-use tensorferry_conformance::libtest_mimic::Trial;
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::Trial;
 use tensorferry_vulkan::VulkanBackend;
 
 use crate::rig::{self, Outcome, trial, trial_unless};

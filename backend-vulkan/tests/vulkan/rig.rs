@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use tensorferry_conformance::RunOptions;
-use tensorferry_conformance::libtest_mimic::{Completion, Trial};
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::{Completion, Trial};
 use tensorferry_core::{Device, DeviceOptions, Result};
 use tensorferry_vulkan::interop::ash038::ash::{self, vk};
 use tensorferry_vulkan::interop::ash038::{Adoption, Handles};

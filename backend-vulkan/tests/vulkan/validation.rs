@@ -1,6 +1,6 @@
 //! Shows that the validation which guards the other tests is awake.
 
-use tensorferry_conformance::libtest_mimic::Trial;
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::Trial;
 use tensorferry_vulkan::interop::ash038::{Handles, Span};
 
 use crate::rig::{self, Outcome, trial_unless};

@@ -35,7 +35,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn submit(launch: Launch<'_>, encode: impl FnOnce(&mut Scope<'_>) -> Result<()>) -> Result<Event> {
     // SAFETY: the kernels here keep to their operands.
-    unsafe { wgpu31::launch(launch, encode) }
+    unsafe { wgpu31::launch(launch, |scope| Ok(encode(scope)?)) }
 }
 
 fn adopt(rig: &Rig, buffer: &wgpu::Buffer, offset: u64, len: u64) -> Result<BufferMut> {

@@ -11,7 +11,9 @@ mod rig;
 use std::process::ExitCode;
 
 use rig::Rig;
-use tensorferry_conformance::libtest_mimic::{self, Arguments, Completion, Trial};
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::{
+    self, Arguments, Completion, Trial,
+};
 use tensorferry_conformance::{RunOptions, Suite, Target};
 use tensorferry_core::Result;
 use tensorferry_wgpu::WgpuBackend;
@@ -40,7 +42,7 @@ fn main() -> ExitCode {
             }));
         }
     }
-    trials.extend(suite.trials());
+    trials.extend(tensorferry_conformance::interop::libtest_mimic08::trials(suite));
     // One at a time, so that a validation message belongs to the test that it fails.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials).exit_code()

@@ -1,6 +1,6 @@
 //! Makes a software driver run out of memory, by capping the process's address space.
 
-use tensorferry_conformance::libtest_mimic::Trial;
+use tensorferry_conformance::interop::libtest_mimic08::libtest_mimic::Trial;
 use tensorferry_core::backend::{Backend, Direction};
 use tensorferry_core::{Device, DeviceKind, Error, MemorySpace, Result};
 use tensorferry_wgpu::WgpuBackend;

@@ -124,5 +124,5 @@ fn upload(
         let shapes = shapes.map(|(one, usual)| one.device_shape.as_ref().unwrap_or(usual).clone());
         options = options.shape(Shape::tuple(shapes)?);
     }
-    device.upload_from(&shape, Arc::new(source), &options)?.elements()
+    device.upload_from_with(&shape, Arc::new(source), &options)?.elements()
 }

@@ -81,7 +81,12 @@ pub fn save_with(
 
 /// Saves an array's device bytes as they lie, in its layout and with its padding, and no header.
 /// The file is replaced as by [`save`].
-pub fn save_raw(path: impl AsRef<Path>, array: &Buffer, options: &SaveOptions) -> Result<()> {
+pub fn save_raw(path: impl AsRef<Path>, array: &Buffer) -> Result<()> {
+    save_raw_with(path, array, &SaveOptions::new())
+}
+
+/// [`save_raw`] with options.
+pub fn save_raw_with(path: impl AsRef<Path>, array: &Buffer, options: &SaveOptions) -> Result<()> {
     let path = path.as_ref();
     let shape = match array.device_shape().as_array() {
         Some(shape) if shape.element_type().bits() > 0 => Ok(shape.clone()),
@@ -97,7 +102,7 @@ fn outline(path: &Path, checkpoint: &Checkpoint) -> Result<Outline, Cause> {
     let mut tensors = Vec::with_capacity(checkpoint.len());
     for (name, buffer) in checkpoint.iter() {
         if buffer.is_deleted() {
-            return Err(Error::invalid(format_args!("tensor {name:?} has been deleted")).into());
+            return Err(Error::deleted(format_args!("tensor {name:?}")).into());
         }
         tensors.push((name, array_shape(buffer)));
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tensorferry_checkpoint::{load, save, save_raw};
+use tensorferry_checkpoint::{load, save, save_raw, save_raw_with};
 use tensorferry_sim::{Call, Controller, Fault};
 
 use crate::*;
@@ -47,10 +47,10 @@ fn raw_bytes_are_saved_as_they_lie() {
     for device in devices() {
         let value = Literal::from_vec(vec![1u8, 2, 3, 4, 5, 6], [2, 3]).unwrap();
         let buffer = upload_as(&device, &value, "u8[2,3]{0,1:T(2,2)}");
-        save_raw(&path, &buffer, &options).unwrap();
+        save_raw_with(&path, &buffer, &options).unwrap();
         assert_eq!(fs::read(&path).unwrap(), [1, 4, 2, 5, 3, 6, 0, 0]);
         let tuple = device.tuple([buffer]).unwrap();
-        assert_refused(save_raw(&path, &tuple, &options), &path, "single array");
+        assert_refused(save_raw(&path, &tuple), &path, "single array");
     }
 }
 

@@ -80,3 +80,13 @@ fn a_failed_case_prints_the_command_that_replays_it() {
 fn a_filter_that_matches_nothing_is_an_error() {
     Folder::new().refuses("conformance --filter nonsense", 1, "no case matches");
 }
+
+#[test]
+fn a_required_name_that_nothing_has_fails_the_run() {
+    for (name, status) in [("cpu", 0), ("sim:0", 0), ("cpus", 1), ("cpu:99", 1)] {
+        let folder = Folder::new();
+        let mut command = folder.command("conformance --filter B3");
+        let run = command.env("TENSORFERRY_REQUIRE", name).assert().code(status);
+        assert_eq!(utf8(&run.get_output().stderr).contains("is required"), status == 1, "{name}");
+    }
+}

@@ -70,3 +70,19 @@ fn a_bad_path_is_refused_before_the_work() {
     let line = format!("copy {SAMPLE} out.safetensors --via cpu --trace none/trace.json");
     Folder::new().refuses(&line, 1, "cannot write none/trace.json");
 }
+
+#[cfg(unix)]
+#[test]
+fn a_trace_to_redirected_output_loses_nothing() {
+    let folder = Folder::new();
+    folder.write("log", "earlier\n");
+    let log = std::fs::File::options().append(true).open(folder.path("log")).unwrap();
+    assert!(
+        folder.process("shape f32[3] --trace /dev/stdout").stdout(log).status().unwrap().success()
+    );
+    let log = crate::utf8(&folder.read("log"));
+    assert!(
+        log.starts_with("earlier\n") && log.contains("f32[3]") && log.contains("traceEvents"),
+        "{log}"
+    );
+}

@@ -10,7 +10,7 @@ use super::expect::{
     downloads, has_tables, holds, nothing_in_use, poisoned, refused, same, same_value, waits,
 };
 use super::rig::{Rig, Setup};
-use super::values::{MIXED, PLAIN, array, laid_out, planted, shape};
+use super::values::{MIXED, array, laid_out, planted, shape};
 use crate::verdict::Step;
 
 cases! {
@@ -136,7 +136,7 @@ fn a_byte_source_is_read_once(rig: &Rig) -> Step {
     let source = Arc::new(Source { leaves: leaves.collect::<Step<_>>()?, asked: 0.into() });
     let stored = shape(&format!("({})", arrays.join(", ")))?;
     let hold = device.hold(device.streams())?;
-    let buffer = device.upload_from(&stored, source.clone(), &PLAIN)?;
+    let buffer = device.upload_from(&stored, source.clone())?;
     same("the bytes read behind a hold", source.asked.load(Relaxed), 0)?;
     drop(hold);
     buffer.ready().wait()?;
@@ -153,7 +153,7 @@ fn a_failing_byte_source_fails_its_leaf(rig: &Rig) -> Step {
     let leaves = vec![Vec::new(), good.clone(), good[..40_000].to_vec(), good.clone()];
     let source = Arc::new(Source { leaves, asked: 0.into() });
     let stored = shape("(u8[50000], u8[50000], u8[50000], u8[50000])")?;
-    let leaves = device.upload_from(&stored, source, &PLAIN)?.leaves()?;
+    let leaves = device.upload_from(&stored, source)?.leaves()?;
     poisoned("a leaf whose source failed", leaves[0].to_vec::<u8>())?;
     refused!(leaves[2].to_vec::<u8>(), Panicked, "too short");
     [1, 3].into_iter().try_for_each(|leaf| holds(&leaves[leaf], &good.clone().into()))?;

@@ -14,6 +14,7 @@ use crate::verdict::{Step, ensure};
 cases! {
     S3 Once the_manager_chooses_the_device_shape,
     V7 Once an_outside_manager_is_obeyed_and_checked,
+    V2 Once a_hint_changes_the_memory_space_alone,
     V2 Each values_move_between_memory_spaces,
 }
 
@@ -35,6 +36,24 @@ fn the_manager_chooses_the_device_shape(rig: &Rig) -> Step {
         }
     }
     Ok(())
+}
+
+fn a_hint_changes_the_memory_space_alone(rig: &Rig) -> Step {
+    let (device, _) = rig.open_pair(Setup::DEFAULT, Setup::DEFAULT)?;
+    let (named, moved) = (shape("f32[2,3]{0,1}")?, shape("f32[2,3]{0,1:S(5)}")?);
+    let pinned = TransferOptions::new().memory_space(MemorySpace::PINNED_HOST);
+    same("the shape of zeros", device.zeros_with(&named, &pinned)?.device_shape(), &moved)?;
+    same("a reserved shape", device.reserve_with(&named, &pinned)?.0.device_shape(), &moved)?;
+    let other_rank = TransferOptions::new().layout(Layout::row_major(1));
+    same("the shape of zeros", device.zeros_with(&named, &other_rank)?.device_shape(), &named)?;
+    let (buffer, value) = rig.put(&device, 0, "f32[2,3]")?;
+    let buffer = buffer.duplicate_with(&TransferOptions::new().column_major())?;
+    let evicted = buffer.duplicate_with(&pinned)?;
+    same("the evicted shape", evicted.device_shape(), &moved)?;
+    let restored =
+        evicted.duplicate_with(&TransferOptions::new().memory_space(MemorySpace::DEVICE))?;
+    same("the restored shape", restored.device_shape(), &named)?;
+    holds(&restored, &value)
 }
 
 /// Column-major arrays, and tables with a header and big-endian addresses. It answers wrongly for

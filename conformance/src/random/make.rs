@@ -149,7 +149,10 @@ impl Player {
         let (buffer, how) = match self.random.below(10) {
             0 => {
                 let source = leaves.iter().map(|leaf| Perishable(leaf.bytes.clone())).collect();
-                (device.upload_from(&shape, Arc::new(Source(source)), &options)?, "a source".into())
+                (
+                    device.upload_from_with(&shape, Arc::new(Source(source)), &options)?,
+                    "a source".into(),
+                )
             }
             choice => {
                 let options = if choice == 1 { options.keep_literal() } else { options };

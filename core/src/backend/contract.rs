@@ -33,6 +33,9 @@ use crate::{Error, Result};
 /// Safe programs rely on every "implementer guarantees" below for their memory safety: pointers
 /// must be valid as stated, a copy must touch only the bytes that it names, and an event must not
 /// complete before its work has.
+///
+/// Users can reach a backend and call its safe methods themselves. When one of those is called
+/// against the caller's guarantees, it may fail or panic, but must stay memory-safe.
 pub unsafe trait Backend: Sized + Send + Sync + 'static {
     /// One allocation, in any memory space. The pool carves buffers out of these.
     type Memory: Send + Sync + 'static;

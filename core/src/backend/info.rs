@@ -155,7 +155,7 @@ impl DeviceInfo {
         self
     }
 
-    /// The name that opens the device, such as `cuda:0`.
+    /// The device's name, such as `cuda:0`.
     pub fn id(&self) -> &str {
         &self.id
     }

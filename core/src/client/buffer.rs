@@ -99,7 +99,7 @@ impl Buffer {
     /// still queued. The buffer comes back if a clone, tuple, alias, view or loan shares its memory.
     ///
     /// On a device whose writable leaves need allocations of their own, as on wgpu, a value with a
-    /// small leaf is moved on the device first.
+    /// small leaf is moved on the device first. If that fails, the buffer comes back too.
     pub fn try_into_mut(mut self) -> Result<BufferMut, Buffer> {
         let Some((buffer, _)) = Arc::get_mut(&mut self.0) else { return Err(self) };
         let device = buffer.as_buffer().device().clone();

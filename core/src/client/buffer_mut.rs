@@ -14,8 +14,9 @@ use crate::transfer::{Region, Side, Slice, TransferOptions, copy_regions};
 
 /// A writable value on a device, at a stable address. Nothing else shares its memory.
 ///
-/// No write waits: each is ordered after the earlier reads and writes of its own bytes, and after
-/// nothing else. A failed write fails the reads of its bytes until they are written again. The
+/// Each write is ordered after the earlier reads and writes of its own bytes, and after nothing else.
+/// Only a write from borrowed memory may block on those, and never on a kernel or on held work.
+/// A failed write fails the reads of its bytes until they are written again. The
 /// reading calls are on [`BufferRef`].
 pub struct BufferMut(State);
 

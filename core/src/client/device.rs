@@ -93,7 +93,12 @@ impl Device {
     /// Uploads a value whose bytes `source` produces on demand, straight into staging or device
     /// memory. `shape` says how the source's bytes are laid out. It returns at once, and each leaf
     /// can be used as soon as it is there.
-    pub fn upload_from(
+    pub fn upload_from(&self, shape: &Shape, source: Arc<dyn ByteSource>) -> Result<Buffer> {
+        self.upload_from_with(shape, source, &DEFAULTS)
+    }
+
+    /// [`upload_from`](Self::upload_from) with a choice of layout, memory space or stream.
+    pub fn upload_from_with(
         &self,
         shape: &Shape,
         source: Arc<dyn ByteSource>,
@@ -119,20 +124,20 @@ impl Device {
             if position >= crate::shape::MAX_NODES {
                 let limit = crate::shape::MAX_NODES as u64;
                 return Err(Error::LimitExceeded {
-                    what: "the number of nodes",
+                    what: "the number of nodes".into(),
                     found: limit + 1,
                     limit,
                 });
             }
             let what = || format!("tuple element {position}");
             self.0.check_same(&element.device().0, what)?;
-            values.push(element.value().map_err(|_| Error::Deleted { what: what() })?);
+            values.push(element.value().map_err(|_| Error::deleted(what()))?);
         }
         Ok(Buffer::of(self, self.0.tuple(values, options)?))
     }
 
     /// Makes a writable buffer that reads as zero. If `shape` has layouts other than the default, it
-    /// is the device shape; otherwise the manager chooses.
+    /// is the device shape, but for what options name; otherwise the manager chooses.
     pub fn zeros(&self, shape: &Shape) -> Result<BufferMut> {
         self.zeros_with(shape, &DEFAULTS)
     }
@@ -196,8 +201,10 @@ impl Device {
     }
 
     /// Blocks until all work started so far has ended, held and unfilled work included. It fails
-    /// only if the device is lost: each operation reports its own errors.
+    /// only if the device is lost: each operation reports its own errors. A kernel of this device
+    /// that calls it gets an error, since it would wait for itself.
     pub fn synchronize(&self) -> Result<()> {
+        self.0.check_outside_kernels()?;
         self.barrier().wait()?;
         self.check()
     }

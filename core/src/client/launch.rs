@@ -14,7 +14,9 @@ use crate::{Error, Result};
 /// A kernel's operands, from [`Device::launch`].
 ///
 /// Each array that is named becomes one input or output, in order, with a tuple's arrays depth first;
-/// so does each range. The kernel runs after the writes of its inputs and after all uses of its
+/// so does each range. Tokens and opaque objects are passed over, and strings are refused.
+///
+/// The kernel runs after the writes of its inputs and after all uses of its
 /// outputs, and later work is ordered after it in turn. If it fails or panics, or an operand has
 /// failed, its outputs fail.
 ///

@@ -38,6 +38,11 @@ fn elements<T: Element>(shape: &ArrayShape, bytes: *const [u8]) -> Result<*mut [
 }
 
 impl<'a> Input<'a> {
+    /// Makes one, for a backend that runs the same closures as a host device does.
+    pub fn new(shape: &'a ArrayShape, bytes: &'a [u8]) -> Self {
+        Self { shape, bytes }
+    }
+
     /// The device shape of the whole array.
     pub fn shape(&self) -> &'a ArrayShape {
         self.shape
@@ -63,6 +68,11 @@ impl<'a> Input<'a> {
 }
 
 impl<'a> Output<'a> {
+    /// Makes one, as [`Input::new`] does.
+    pub fn new(shape: &'a ArrayShape, bytes: &'a mut [u8]) -> Self {
+        Self { shape, bytes }
+    }
+
     /// The device shape of the whole array.
     pub fn shape(&self) -> &'a ArrayShape {
         self.shape

@@ -212,6 +212,9 @@ impl<P: Pages> Handback<P> {
     }
 
     /// Blocks until the transfer has ended.
+    ///
+    /// # Panics
+    /// If this has already given the pages back, as a future.
     pub fn wait(mut self) -> (P, Result<()>) {
         let outcome = self.event.wait();
         (self.take(), outcome)

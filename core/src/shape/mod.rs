@@ -38,7 +38,7 @@ use crate::{Error, Result};
 pub const MAX_RANK: usize = 64;
 
 /// The most levels of tiles that a layout may have.
-pub const MAX_TILE_LEVELS: usize = 16;
+const MAX_TILE_LEVELS: usize = 16;
 
 /// The deepest that tuples may nest. A tuple of arrays has depth 1.
 pub const MAX_DEPTH: usize = 64;
@@ -51,7 +51,11 @@ pub const MAX_SIZE: u64 = i64::MAX as u64;
 
 fn check_limit(what: &'static str, found: usize, limit: usize) -> Result<()> {
     if found > limit {
-        return Err(Error::LimitExceeded { what, found: found as u64, limit: limit as u64 });
+        return Err(Error::LimitExceeded {
+            what: what.into(),
+            found: found as u64,
+            limit: limit as u64,
+        });
     }
     Ok(())
 }
@@ -74,7 +78,7 @@ fn check_nodes(nodes: usize) -> Result<()> {
 
 fn check_size(what: &'static str, found: u64) -> Result<()> {
     if found > MAX_SIZE {
-        return Err(Error::LimitExceeded { what, found, limit: MAX_SIZE });
+        return Err(Error::LimitExceeded { what: what.into(), found, limit: MAX_SIZE });
     }
     Ok(())
 }

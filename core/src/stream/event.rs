@@ -1,5 +1,6 @@
 //! The side of an event that waits.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -83,9 +84,9 @@ impl Event {
     }
 
     /// An event that completes when all of `events` have, and fails if any of them does.
-    pub fn all<'a>(events: impl IntoIterator<Item = &'a Event>) -> Self {
+    pub fn all(events: impl IntoIterator<Item = impl Borrow<Event>>) -> Self {
         let mut deps = Deps::default();
-        events.into_iter().for_each(|event| deps.needs(event));
+        events.into_iter().for_each(|event| deps.needs(event.borrow()));
         deps.join()
     }
 

@@ -1,8 +1,8 @@
-//! One open backend, with the state that all its streams share: loss, and holds.
+//! One open backend, with the state that all its streams share: loss, and what waits for the user.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::{Cause, Deps, Event, Ticket};
 use crate::backend::erased::{Driver, Object};
@@ -32,6 +32,24 @@ pub(crate) struct Hardware {
     /// Guards the open holds. Tickets are dropped outside it.
     gates: Mutex<Vec<Gate>>,
     any_gate: AtomicBool,
+    /// Guards the list. No other lock is taken under it.
+    promises: Mutex<Vec<Weak<Promises>>>,
+}
+
+/// Tickets that only the user would end, and that the loss of their device ends as well. The lock
+/// guards them, and they are dropped outside it.
+pub(crate) struct Promises(Mutex<Vec<Option<Ticket>>>);
+
+impl Promises {
+    /// The ticket with this number, unless it has been taken or the device is lost.
+    pub(crate) fn take(&self, number: usize) -> Option<Ticket> {
+        self.0.lock().get_mut(number)?.take()
+    }
+
+    fn fail(&self, error: &Error) {
+        let tickets = std::mem::take(&mut *self.0.lock());
+        tickets.into_iter().flatten().for_each(|ticket| ticket.report(Err(error.clone())));
+    }
 }
 
 struct Gate {
@@ -57,6 +75,7 @@ impl Hardware {
             lost: OnceLock::new(),
             gates: Mutex::default(),
             any_gate: AtomicBool::new(false),
+            promises: Mutex::default(),
         }
     }
 
@@ -80,6 +99,8 @@ impl Hardware {
         {
             tracing::error!(device = self.info.id(), %error, "device lost");
             self.open_gates(|_| true);
+            let promises = std::mem::take(&mut *self.promises.lock());
+            promises.iter().filter_map(Weak::upgrade).for_each(|promises| promises.fail(error));
         }
         result
     }
@@ -97,6 +118,20 @@ impl Hardware {
     pub(crate) fn synchronize(&self, fence: &Fence) -> Result<()> {
         // Some drivers report success for work that was lost with the device.
         self.observe(self.driver.synchronize(&fence.raw)).and_then(|()| self.check())
+    }
+
+    pub(crate) fn promise(&self, tickets: Vec<Option<Ticket>>) -> Arc<Promises> {
+        let promises = Arc::new(Promises(Mutex::new(tickets)));
+        let mut all = self.promises.lock();
+        if all.len() == all.capacity() {
+            all.retain(|promises| promises.strong_count() > 0);
+            let live = all.len();
+            all.reserve(live);
+        }
+        all.push(Arc::downgrade(&promises));
+        drop(all);
+        self.lost.get().inspect(|error| promises.fail(error));
+        promises
     }
 
     /// Makes an event of the user's own backend event.

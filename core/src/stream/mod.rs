@@ -19,7 +19,7 @@ pub(crate) use deps::{Deps, EventList};
 pub use event::Event;
 pub(crate) use event::{Cause, Stage};
 pub use hardware::Hold;
-pub(crate) use hardware::{Fence, Hardware};
+pub(crate) use hardware::{Fence, Hardware, Promises};
 pub use pending::Pending;
 pub(crate) use queue::{Busy, Stream};
 pub use set::StreamId;

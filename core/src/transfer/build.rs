@@ -94,16 +94,7 @@ impl Engine {
         new_job: Option<&dyn Fn() -> Job>,
         define: impl DefineLeaf,
     ) -> Result<ShapedBuffer> {
-        let _span = tracing::debug_span!(
-            "transfer",
-            operation = plan.operation,
-            device = self.id(),
-            shape = plan.device_shape.brief(),
-            bytes = plan.device_shape.byte_size(),
-            stream = plan.options.stream.map(tracing::field::display),
-            route = plan.route.map(Route::name),
-        )
-        .entered();
+        let _span = self.span(plan.operation, plan.device_shape, plan.options.stream, plan.route);
         let dedicated =
             plan.arrays == Arrays::Writable && self.hardware.info.has_dedicated_writable_memory();
         let mut allotment = Allotment::new(dedicated, self);

@@ -64,29 +64,13 @@ impl Engine {
         job
     }
 
-    pub(super) fn download_span(
-        &self,
-        value: &ShapedBuffer,
-        options: &TransferOptions,
-    ) -> tracing::span::EnteredSpan {
-        tracing::debug_span!(
-            "transfer",
-            operation = "download",
-            device = self.id(),
-            shape = value.device_shape.brief(),
-            bytes = value.device_shape.byte_size(),
-            stream = options.stream.map(tracing::field::display),
-        )
-        .entered()
-    }
-
     pub(crate) fn download(
         &self,
         value: &ShapedBuffer,
         options: &TransferOptions,
     ) -> Result<Pending<Literal>> {
         self.admit(options)?;
-        let _span = self.download_span(value, options);
+        let _span = self.span("download", &value.device_shape, options.stream, None);
         let shape = match options.whole_shape(&value.shape)? {
             Some(shape) => shape.clone(),
             None if !options.names_a_shape() => value.shape.clone(),
@@ -131,7 +115,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<()> {
         self.admit(options)?;
-        let _span = self.download_span(value, options);
+        let _span = self.span("download", &value.device_shape, options.stream, None);
         let shape = value.array_shape()?;
         if !to.shape().same_elements(shape) {
             return Err(Error::mismatch(
@@ -169,7 +153,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<Pending<Literal>> {
         self.admit(options)?;
-        let _span = self.download_span(value, options);
+        let _span = self.span("download", &value.device_shape, options.stream, None);
         let len = range.end - range.start;
         let shape = ArrayShape::new(ElementType::U8, [len])?;
         let to = self.host_memories([len])?.next();

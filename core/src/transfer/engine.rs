@@ -126,11 +126,7 @@ impl Engine {
             return Ok(());
         }
         let twin = if self.id() == other.id() { " (another opening of it)" } else { "" };
-        Err(Error::WrongDevice {
-            what: what(),
-            expected: self.id().into(),
-            found: format!("{}{twin}", other.id()),
-        })
+        Err(Error::wrong_device(what(), self.id(), format_args!("{}{twin}", other.id())))
     }
 
     pub(crate) fn stats(&self) -> DeviceStats {

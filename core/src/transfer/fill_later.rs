@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::build::{Arrays, Blueprint};
@@ -14,7 +15,7 @@ use crate::backend::StreamKind;
 use crate::literal::LiteralRef;
 use crate::memory::{Allocation, Node, ShapedBuffer};
 use crate::shape::{ArrayShape, Shape};
-use crate::stream::{Cause, Deps, Event, StreamId, Ticket};
+use crate::stream::{Cause, Deps, Event, Promises, StreamId, Ticket};
 use crate::{Error, Result};
 
 /// How many fillers there are. While there are none, no kernel needs to look for unfilled inputs.
@@ -28,6 +29,8 @@ pub struct Filler {
     engine: Engine,
     stream: Option<StreamId>,
     leaves: Vec<Leaf>,
+    /// The ticket of each open leaf.
+    tickets: Arc<Promises>,
 }
 
 struct Leaf {
@@ -40,7 +43,6 @@ struct Leaf {
 struct Open {
     memory: Allocation,
     shape: ArrayShape,
-    ticket: Ticket,
     writes: Deps,
     /// The ranges written so far, from start to end, with neighbours merged.
     written: BTreeMap<u64, u64>,
@@ -61,22 +63,24 @@ impl Engine {
             route: None,
             arrays: Arrays::Immutable,
         };
-        FILLERS.fetch_add(1, Ordering::AcqRel);
-        let mut filler =
-            Filler { engine: self.clone(), stream: options.stream, leaves: Vec::new() };
+        let (mut leaves, mut tickets) = (Vec::new(), Vec::new());
         let value = self.build(&plan, None, |_, shape, memory| {
             let open = memory.as_ref().zip(shape.as_array()).map(|(memory, shape)| Open {
                 memory: Allocation::clone(memory),
                 shape: shape.clone(),
-                ticket: Ticket::new(Cause::Unfilled),
                 writes: Deps::default(),
                 written: BTreeMap::new(),
             });
-            let defined = open.as_ref().map_or(Event::ready(), |open| open.ticket.event());
-            filler.leaves.push(Leaf { shape: shape.clone(), open, defined: defined.clone() });
-            Ok(memory.map_or(Node::NOTHING, |memory| Node::array(memory, &defined)))
+            let ticket = open.as_ref().map(|_| Ticket::new(Cause::Unfilled));
+            let defined = ticket.as_ref().map_or(Event::ready(), Ticket::event);
+            let node = memory.map_or(Node::NOTHING, |memory| Node::array(memory, &defined));
+            leaves.push(Leaf { shape: shape.clone(), open, defined });
+            tickets.push(ticket);
+            Ok(node)
         })?;
-        Ok((value, filler))
+        FILLERS.fetch_add(1, Ordering::AcqRel);
+        let (engine, tickets) = (self.clone(), self.hardware.promise(tickets));
+        Ok((value, Filler { engine, stream: options.stream, leaves, tickets }))
     }
 }
 
@@ -114,13 +118,13 @@ impl Filler {
     /// Fails one leaf with `error`, unless it already has all its bytes.
     pub fn fail_leaf(&mut self, leaf: usize, error: Error) -> Result<()> {
         self.leaf(leaf)?;
-        self.leaves[leaf].close(Err(error));
+        self.close(leaf, Err(error));
         Ok(())
     }
 
     /// Fails every leaf that still has gaps with `error`.
     pub fn fail(mut self, error: Error) {
-        self.leaves.iter_mut().for_each(|leaf| leaf.close(Err(error.clone())));
+        (0..self.leaves.len()).for_each(|leaf| self.close(leaf, Err(error.clone())));
     }
 
     /// Ends the filling, and returns an event for the arrival of all the data. A gap is an error
@@ -141,10 +145,7 @@ impl Filler {
         range: Range<u64>,
         add: impl FnOnce(&mut Job, &Engine, &Open) -> Result<()>,
     ) -> Result<()> {
-        if let Err(lost) = self.engine.hardware.check() {
-            self.leaves.iter_mut().for_each(|leaf| leaf.close(Err(lost.clone())));
-            return Err(lost);
-        }
+        self.engine.hardware.check()?;
         if range.is_empty() {
             return Ok(());
         }
@@ -157,6 +158,7 @@ impl Filler {
                 "some of bytes {range:?} of leaf {index} are already written or failed"
             )));
         };
+        let _span = self.engine.span("upload", &leaf.shape, self.stream, None);
         let mut job =
             Job::new("upload", Choice::new(&self.engine, StreamKind::Upload, self.stream));
         job.describe(&leaf.shape, None);
@@ -168,30 +170,28 @@ impl Filler {
             _ => _ = open.written.insert(range.start, end),
         }
         if open.written.get(&0) == Some(&open.memory.len()) {
-            leaf.close(Ok(()));
+            self.close(index, Ok(()));
         }
         Ok(())
     }
 
     fn close_gaps(&mut self) -> Result<()> {
         let mut first = Ok(());
-        for (index, leaf) in self.leaves.iter_mut().enumerate() {
-            let Some(open) = &leaf.open else { continue };
+        for index in 0..self.leaves.len() {
+            let Some(open) = &self.leaves[index].open else { continue };
             let (gap, size) = (open.written.get(&0).unwrap_or(&0), open.memory.len());
             let reason =
                 format!("the filler ended without byte {gap} of the {size} in leaf {index}");
-            let error = Error::Unfilled { reason };
+            let error = self.engine.hardware.check().err().unwrap_or(Error::Unfilled { reason });
             first = first.and(Err(error.clone()));
-            leaf.close(Err(error));
+            self.close(index, Err(error));
         }
         first
     }
-}
 
-impl Leaf {
-    fn close(&mut self, outcome: Result<()>) {
-        let Some(Open { memory, ticket, writes, .. }) = self.open.take() else { return };
-        drop(memory);
+    fn close(&mut self, leaf: usize, outcome: Result<()>) {
+        let writes = self.leaves[leaf].open.take().map(|open| open.writes);
+        let Some((writes, ticket)) = writes.zip(self.tickets.take(leaf)) else { return };
         ticket.report(outcome);
         // The writes are named before the cause changes, so a search never finds neither.
         writes.complete(ticket.clone());

@@ -1,5 +1,6 @@
 //! Ordering a user's kernel among the transfers.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
@@ -14,6 +15,24 @@ use crate::memory::{Allocation, Leaf, ShapedBuffer};
 use crate::shape::ArrayShape;
 use crate::stream::{Busy, Cause, Deps, Event, Stage, Stream, StreamId, Ticket};
 use crate::{Error, Result};
+
+thread_local! {
+    /// The key of the device whose kernel this thread is running or launching.
+    static INSIDE: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+impl Engine {
+    /// Refuses a wait for all of the device's work from inside a piece of it.
+    pub(crate) fn check_outside_kernels(&self) -> Result<()> {
+        if INSIDE.get() != Some(self.hardware.key) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "a kernel on {} cannot synchronize that device: it would wait for itself",
+            self.id()
+        )))
+    }
+}
 
 /// Bytes that a kernel reads or writes: all of an array, a range of one, or a tuple's table.
 pub(crate) struct Operand {
@@ -229,6 +248,9 @@ impl Started {
                 Kernel::used(&self.kernel.outputs).map(|(_, range)| range.end - range.start).sum();
             trace.begin(bytes, [(self.kernel.engine.id().to_owned(), self.stream.id)]);
         }
-        Error::catch(|| body(self))
+        let outer = INSIDE.replace(Some(self.kernel.engine.hardware.key));
+        let result = Error::catch(|| body(self));
+        INSIDE.set(outer);
+        result
     }
 }

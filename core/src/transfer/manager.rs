@@ -4,7 +4,7 @@ use crate::Result;
 use crate::shape::{ArrayShape, ElementType, Layout, MemorySpace, Shape, Tile};
 
 /// What the caller would like of a device shape. A manager may ignore it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Hints {
     /// The memory space asked for, if the device has it, and device memory otherwise.

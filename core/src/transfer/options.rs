@@ -125,8 +125,8 @@ impl fmt::Debug for DeviceOptions {
 /// Options for one transfer. A call ignores those that have no meaning for it.
 ///
 /// The destination's layout is the first of these that applies: [`shape`](Self::shape),
-/// [`layout`](Self::layout), [`column_major`](Self::column_major), and then the device's manager, or
-/// row-major for a download.
+/// [`layout`](Self::layout), [`column_major`](Self::column_major), and then the device's manager.
+/// A download is row-major in place of that, and a copy within one device keeps the source's layout.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct TransferOptions {

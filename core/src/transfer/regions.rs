@@ -164,27 +164,24 @@ pub(crate) unsafe fn copy_regions(
     }
     check_disjoint(ranges)?;
     let one_way = |operation, engine: &Engine, kind| {
-        engine
-            .admit(options)
-            .map(|()| Job::new(operation, Choice::new(engine, kind, options.stream)))
+        engine.admit(options)?;
+        Ok::<_, Error>((Job::new(operation, Choice::new(engine, kind, options.stream)), None))
     };
-    let (mut job, engine) = match (src, dst) {
-        (Side::Buffer(from, _), Side::Buffer(to, _)) => {
+    let ((mut job, route), engine, value) = match (src, dst) {
+        (Side::Buffer(from, _), Side::Buffer(to, value)) => {
             let has_bytes = regions.iter().any(|region| region.len > 0);
             let ends = Ends { may_share: false, same_bytes: true, has_bytes, pinned };
-            (Trip::new(from, to, ends, options)?.job(), to)
+            let trip = Trip::new(from, to, ends, options)?;
+            ((trip.job(), Some(trip.route)), to, value)
         }
-        (Side::Buffer(from, _), _) => (one_way("download", from, StreamKind::Download)?, from),
-        (_, Side::Buffer(to, _)) => (one_way("upload", to, StreamKind::Upload)?, to),
+        (Side::Buffer(from, value), _) => {
+            (one_way("download", from, StreamKind::Download)?, from, value)
+        }
+        (_, Side::Buffer(to, value)) => (one_way("upload", to, StreamKind::Upload)?, to, value),
         _ => return Err(Error::invalid("neither side of the regions is a buffer")),
     };
-    let _span = tracing::debug_span!(
-        "transfer",
-        operation = "regions",
-        device = engine.id(),
-        regions = regions.len()
-    )
-    .entered();
+    let _span = engine.span("regions", &value.device_shape, options.stream, route);
+    job.describe(&value.device_shape, route);
     job.is_exposed = matches!(dst, Side::Pinned(_));
     job.borrows = match (src, dst) {
         (Side::Borrowed(..), _) => Borrows::Source,

@@ -145,7 +145,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<Pending<Literal>> {
         self.admit(options)?;
-        let _span = self.download_span(value, options);
+        let _span = self.span("download", &value.device_shape, options.stream, None);
         let windows =
             slices.iter().map(|slice| Window::new(value, slice)).collect::<Result<Vec<_>>>()?;
         let shape = Shape::tuple(windows.iter().map(|window| window.shape.clone().into()))?;
@@ -216,6 +216,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
+        let _span = self.span("upload", &value.device_shape, options.stream, None);
         let (mut by_runs, mut by_copy, mut ranges) =
             (Vec::new(), std::collections::BTreeMap::new(), Vec::new());
         for (slice, array) in slices {

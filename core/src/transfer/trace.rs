@@ -1,9 +1,34 @@
-//! The timeline of streams, as `tracing` events.
+//! What `tracing` is told: a span for each call, and the timeline of the streams as events.
 
 use std::time::Instant;
 
-use super::Route;
+use tracing::span::EnteredSpan;
+
+use super::{Engine, Route};
+use crate::shape::Shape;
 use crate::stream::StreamId;
+
+impl Engine {
+    /// The span of one call that moves all or part of a value with this device shape.
+    pub(super) fn span(
+        &self,
+        operation: &'static str,
+        shape: &Shape,
+        stream: Option<StreamId>,
+        route: Option<Route>,
+    ) -> EnteredSpan {
+        tracing::debug_span!(
+            "transfer",
+            operation,
+            device = self.id(),
+            shape = shape.brief(),
+            bytes = shape.byte_size(),
+            stream = stream.map(tracing::field::display),
+            route = route.map(Route::name),
+        )
+        .entered()
+    }
+}
 
 /// One entry of the timeline, which is emitted when it is dropped, as the work completes.
 pub(super) struct Trace {

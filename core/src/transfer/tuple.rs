@@ -23,6 +23,7 @@ impl Engine {
             nodes.push(root);
         }
         let (shape, device_shape) = (Shape::tuple(shapes)?, Shape::tuple(device_shapes)?);
+        let _span = self.span("tuple", &device_shape, options.stream, None);
         let table = match self.table_size(&device_shape)? {
             Some(len) => Some(Share::first(self.allocate(self.pool(MemorySpace::DEVICE)?, len)?)),
             None => None,

@@ -35,6 +35,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
+        let _span = self.span("upload", &value.device_shape, options.stream, None);
         check_plain(&value.shape)?;
         if !source.shape().same_elements(&value.shape) {
             return Err(Error::mismatch(value.shape.brief(), source.shape().brief()));
@@ -62,6 +63,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
+        let _span = self.span("fill", &value.device_shape, options.stream, None);
         let mut fills = Vec::new();
         for leaf in value.leaves() {
             let Some(memory) = leaf.memory() else { continue };
@@ -108,6 +110,7 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<Event> {
         self.admit(options)?;
+        let _span = self.span("fill", &value.device_shape, options.stream, None);
         check_ranges(value, ranges, true)?;
         let mut job = self.write_job("fill", value, options);
         for (leaf, range) in ranges {

@@ -1,6 +1,6 @@
 //! Each limit is reached, and one step past it is refused (S5).
 
-use tensorferry_core::shape::{MAX_DEPTH, MAX_NODES, MAX_RANK, MAX_SIZE, MAX_TILE_LEVELS};
+use tensorferry_core::shape::{MAX_DEPTH, MAX_NODES, MAX_RANK, MAX_SIZE};
 use tensorferry_core::{ArrayShape, ElementType, Layout, Literal, LiteralRef, Shape, Tile};
 
 use crate::{array, assert_refused, shape};
@@ -27,7 +27,7 @@ fn rank_is_limited() {
 #[test]
 fn tile_levels_are_limited() {
     let text = |levels| format!("u8[2]{{0:T{}}}", "(1)".repeat(levels));
-    let largest = array(&text(MAX_TILE_LEVELS));
+    let largest = array(&text(16));
     assert_refused(text(100_000).parse::<Shape>(), "tile levels is 17");
     let more = largest.layout().clone().with_tile(Tile::new([1]).unwrap());
     assert_refused(largest.with_layout(more), "tile levels is 17");

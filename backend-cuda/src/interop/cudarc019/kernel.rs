@@ -67,7 +67,7 @@ pub unsafe fn launch(
                 let failure = Failure { call: "a kernel's launch", code: *code as u32 };
                 return Error::driver(failure.call, failure.reason(context.driver));
             }
-            error.downcast().map_or_else(Error::other, |ours| *ours)
+            Error::other(error)
         })
     };
     // SAFETY: the duties are the caller's.

@@ -1,7 +1,7 @@
 //! Runs a user's commands in order with the transfers.
 
 use ash::vk;
-use tensorferry_core::{Event, Launch, Result, native};
+use tensorferry_core::{Error, Event, Launch, Result, native};
 
 use super::{Handles, Span};
 use crate::VulkanBackend;
@@ -57,7 +57,7 @@ impl Scope {
 /// buffer, and does not wait for other work of the device.
 pub unsafe fn launch(
     launch: Launch<'_>,
-    record: impl FnOnce(&Scope) -> Result<()>,
+    record: impl FnOnce(&Scope) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,
 ) -> Result<Event> {
     let enqueue = |scope: native::Scope<'_, VulkanBackend>| {
         scope.stream.check_computes()?;
@@ -65,6 +65,7 @@ pub unsafe fn launch(
         let [inputs, outputs, tables] = [&scope.inputs, &scope.outputs, &scope.tables]
             .map(|extents| extents.iter().map(Span::of).collect());
         record(&Scope { handles: Handles::new(scope.backend), commands, inputs, outputs, tables })
+            .map_err(Error::other)
     };
     // SAFETY: the caller keeps to the operands, and a barrier precedes the stream's later work.
     unsafe { native::submit(launch, enqueue) }

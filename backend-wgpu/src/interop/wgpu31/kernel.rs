@@ -1,6 +1,6 @@
 //! Runs the user's commands in order with the transfers.
 
-use tensorferry_core::{Event, Launch, Result, native};
+use tensorferry_core::{Error, Event, Launch, Result, native};
 
 use super::Span;
 use crate::{WgpuBackend, raw};
@@ -51,14 +51,15 @@ impl<'a> Scope<'a> {
 /// device.
 pub unsafe fn launch(
     launch: Launch<'_>,
-    encode: impl FnOnce(&mut Scope<'_>) -> Result<()>,
+    encode: impl FnOnce(&mut Scope<'_>) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,
 ) -> Result<Event> {
     let enqueue = |scope: native::Scope<'_, WgpuBackend>| {
         let context = &scope.backend.context;
         let (inputs, outputs) = (&Span::all(&scope.inputs), &Span::all(&scope.outputs));
         let device = &context.device;
-        let commands =
-            context.encode(|encoder| encode(&mut Scope { device, encoder, inputs, outputs }))?;
+        let commands = context.encode(|encoder| {
+            encode(&mut Scope { device, encoder, inputs, outputs }).map_err(Error::other)
+        })?;
         let publish = raw::publish(context, scope.outputs.iter().filter_map(|out| out.memory))?;
         context.submit([commands].into_iter().chain(publish)).map(drop)
     };

@@ -10,7 +10,8 @@
 //! | Order our work after yours | [`record_event`] |
 //! | Order your work after ours | [`export_event`] |
 //!
-//! Each fails if the [`Device`] has another backend.
+//! Each fails if the [`Device`] has another backend. `wgpu:N` stays on this version of wgpu: a
+//! later one will be a backend with another name.
 
 mod kernel;
 mod memory;

@@ -1,0 +1,92 @@
+//! Small leaves share a block, and still each has its own order, number and bytes.
+
+use tensorferry_core::{Buffer, Device, Error, Literal, Region, Result, StreamId, TransferOptions};
+use tensorferry_sim::SimOptions;
+
+use crate::support::{A_WHILE, lab, on, pattern};
+
+const HELD: StreamId = StreamId::download(0);
+
+fn leaves_of(sizes: impl IntoIterator<Item = usize>) -> Result<Literal> {
+    Literal::tuple(sizes.into_iter().enumerate().map(|(leaf, len)| pattern(leaf, len).into()))
+}
+
+fn three(device: &Device) -> Result<Buffer> {
+    let tuple = device.upload(leaves_of([4, 300, 5])?)?;
+    tuple.ready().wait().map(|()| tuple)
+}
+
+/// Without addresses there is no table, and a read of the tuple is one of all its block.
+fn each_kind() -> [SimOptions; 2] {
+    [SimOptions::default(), SimOptions::default().with_addresses(false)]
+}
+
+#[test]
+fn a_donated_leaf_waits_for_a_read_of_its_tuple() {
+    for (options, leaf) in
+        each_kind().into_iter().flat_map(|it| [0, 1, 2].map(|at| (it.clone(), at)))
+    {
+        lab(move |lab| {
+            let (sim, _) = lab.open(options);
+            let (tuple, hold) = (three(&sim)?, sim.hold([HELD])?);
+            let (read, donated) = (tuple.download_with(&on(HELD))?, tuple.element(leaf)?);
+            drop(tuple);
+            let write = donated.try_into_mut().unwrap().fill(7_u8)?;
+            assert!(matches!(write.wait_timeout(A_WHILE), Err(Error::TimedOut { .. })));
+            hold.release();
+            assert_eq!(read.wait()?, leaves_of([4, 300, 5])?);
+            write.wait()
+        });
+    }
+}
+
+#[test]
+fn a_donated_leaf_does_not_wait_for_reads_of_its_neighbours() {
+    for (options, leaf) in
+        each_kind().into_iter().flat_map(|it| [0, 1, 2].map(|at| (it.clone(), at)))
+    {
+        lab(move |lab| {
+            let (sim, _) = lab.open(options);
+            let (mut leaves, hold) = (three(&sim)?.leaves()?, sim.hold([HELD])?);
+            let donated = leaves.remove(leaf);
+            let read = sim.tuple(&leaves)?.download_with(&on(HELD))?;
+            donated.try_into_mut().unwrap().fill(7_u8)?.wait()?;
+            hold.release();
+            let mut others = leaves_of([4, 300, 5])?.elements()?.to_vec();
+            others.remove(leaf);
+            assert_eq!(read.wait()?.elements()?, others);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn leaves_in_another_order_or_twice_keep_their_own_bytes() {
+    lab(|lab| {
+        let (sim, _) = lab.open(SimOptions::default());
+        let value = leaves_of([256, 256, 70, 256, 1])?;
+        let leaves = sim.upload(&value)?.leaves()?;
+        let order = [0, 1, 1, 3, 4, 2, 3, 0];
+        let expected = Literal::tuple(order.map(|at| value.elements().unwrap()[at].clone()))?;
+        let tuple = sim.tuple(order.map(|at| &leaves[at]))?;
+        assert_eq!(tuple.download()?.wait()?, expected);
+        assert_eq!(tuple.duplicate()?.download()?.wait()?, expected);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_leaf_is_found_by_number_among_empty_and_nested_tuples() {
+    lab(|lab| {
+        let (sim, _) = lab.open(SimOptions::default());
+        let shape = "((), u8[1], ((), (u8[1], u8[1]), ()), (), (u8[1]), ())".parse()?;
+        let (mut buffer, options) = (sim.zeros(&shape)?, TransferOptions::new());
+        let region = |leaf| Region::new(leaf as u64, 0, 1).dst_leaf(leaf);
+        buffer.write_regions(&[5, 6, 7, 8], &[3, 0, 2, 1].map(region), &options)?;
+        let refusal = buffer.write_regions(&[0; 5], &[region(4)], &options);
+        assert!(matches!(refusal, Err(Error::OutOfBounds { offset: 4, size: 4, .. })));
+        let value = buffer.download()?.wait()?;
+        assert!(value.leaves().map(|leaf| leaf.as_bytes().unwrap()[0]).eq(5..=8));
+        Ok(())
+    });
+}
