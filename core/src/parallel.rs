@@ -10,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::thread::Thread;
+use std::time::{Duration, Instant};
 
 use crate::sync::{Condvar, Mutex, process_generation, spin_until};
 
@@ -55,6 +56,14 @@ pub(crate) fn for_each(count: usize, task: &(dyn Fn(usize) + Sync)) {
     if let Some(payload) = round.panic.lock().take() {
         resume_unwind(payload);
     }
+}
+
+/// Whether to share work that is over before a sleeping helper would wake. It pays only in a series,
+/// during which the helpers stay awake.
+pub(crate) fn in_a_series() -> bool {
+    thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
+    let now = Instant::now();
+    LAST.replace(Some(now)).is_some_and(|last| now - last < Duration::from_micros(100))
 }
 
 type Task = dyn Fn(usize) + Sync;

@@ -4,7 +4,7 @@
 //! named `models` run the real code under every schedule.
 
 use std::sync::PoisonError;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 #[cfg(all(test, tensorferry_loom))]
 use loom as system;
@@ -73,7 +73,8 @@ pub(crate) fn expired(deadline: Option<Instant>) -> bool {
 
 /// Polls `ready` for about as long as a sleep and a wake-up would take, and says whether it held.
 pub(crate) fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
-    const SPIN: Duration = Duration::from_micros(100);
+    const SPIN_NS: u128 = 100_000;
+    const BUSY_NS: u128 = 3_000;
     if ready() {
         return true;
     }
@@ -82,9 +83,13 @@ pub(crate) fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
         return false;
     }
     let start = Instant::now();
-    while start.elapsed() < SPIN {
-        // Yielding lets the thread that we wait for run, where cores are few.
-        std::thread::yield_now();
+    while let waited @ ..SPIN_NS = start.elapsed().as_nanos() {
+        // Yielding lets the thread that we wait for run, where cores are few, but is slow to return.
+        if waited < BUSY_NS {
+            std::hint::spin_loop();
+        } else {
+            std::thread::yield_now();
+        }
         if ready() {
             return true;
         }

@@ -90,3 +90,29 @@ fn a_leaf_is_found_by_number_among_empty_and_nested_tuples() {
         Ok(())
     });
 }
+
+#[test]
+fn a_loop_that_moves_between_threads_reuses_its_memory() {
+    lab(|lab| {
+        let (sim, _) = lab.open(SimOptions::default());
+        let round = || sim.upload(leaves_of([600_000; 6])?)?.ready().wait();
+        round()?;
+        let warm = sim.stats().memory;
+        for _ in 0..4 {
+            std::thread::scope(|scope| scope.spawn(round).join().unwrap())?;
+        }
+        assert_eq!(sim.stats().memory, warm);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tuple_that_is_refused_allocates_nothing() {
+    lab(|lab| {
+        let (sim, _) = lab.open(SimOptions::default());
+        let refusal = sim.zeros(&"(u8[2000000], u8[2000000], u8[1]{0:S(9)})".parse()?);
+        assert!(matches!(refusal, Err(Error::Unsupported { .. })));
+        assert_eq!(sim.stats().driver_allocations(), 0);
+        Ok(())
+    });
+}

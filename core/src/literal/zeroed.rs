@@ -10,7 +10,7 @@ pub(crate) fn zeroed_vec<T: Element>(len: u64) -> Result<Vec<T>> {
     if len == 0 {
         return Ok(Vec::new());
     }
-    let no_memory = || Error::out_of_memory("host", len.saturating_mul(size_of::<T>() as u64));
+    let no_memory = || Error::out_of_memory("the host", len.saturating_mul(size_of::<T>() as u64));
     let len = usize::try_from(len).map_err(|_| no_memory())?;
     let layout = Layout::array::<T>(len).map_err(|_| no_memory())?;
     // SAFETY: the size is not zero, since no `Element` is empty.

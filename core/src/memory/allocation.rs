@@ -13,7 +13,7 @@ use crate::backend::erased::Object;
 use crate::shape::MemorySpace;
 use crate::stream::{Deps, Event};
 use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicUsize, Ordering};
+use crate::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 /// Queued work keeps a clone of this, which keeps the memory. Users' handles keep a [`Share`].
 #[derive(Clone)]
@@ -42,12 +42,20 @@ pub(super) struct Member {
     /// them, which lets the copies of neighbouring leaves merge into one.
     slack: u64,
     shares: AtomicUsize,
+    /// Changes only while one handle has the member to itself.
+    is_writable: AtomicBool,
 }
 
 impl Member {
     #[inline]
     pub(super) fn new(offset: u64, len: u64, slack: u64) -> Self {
-        Self { offset, len, slack, shares: AtomicUsize::new(0) }
+        Self {
+            offset,
+            len,
+            slack,
+            shares: AtomicUsize::new(0),
+            is_writable: AtomicBool::new(false),
+        }
     }
 }
 
@@ -176,6 +184,9 @@ impl Allocation {
 
     /// Records that `event` reads `range`, and adds what it must wait for to `deps`.
     pub(crate) fn read(&self, range: Range<u64>, event: &Event, deps: &mut Deps) {
+        // Which bytes of an immutable leaf are read is not worth an entry for each run.
+        let is_writable = self.member().is_writable.load(Ordering::Relaxed);
+        let range = if is_writable { range } else { 0..range.end.max(self.len()) };
         let (range, mut tracker) = (self.in_block(range), self.group.tracker.lock());
         let last = &self.group.members[self.group.len() - 1];
         // A later donation of one member must not wait for the reads of the others.
@@ -192,11 +203,13 @@ impl Allocation {
 
     /// Makes it writable, with `defined` as its last write.
     pub(super) fn thaw(&self, defined: &Event) {
+        self.member().is_writable.store(true, Ordering::Relaxed);
         self.group.tracker.lock().thaw(self.in_block(0..self.len()), defined);
     }
 
     /// Makes it immutable, and returns the event that defines it from now on.
     pub(super) fn freeze(&self) -> Event {
+        self.member().is_writable.store(false, Ordering::Relaxed);
         let (mut writes, mut tracker) = (Deps::default(), self.group.tracker.lock());
         tracker.writes(self.in_block(0..self.len()), &mut writes);
         if self.group.len() == 1 {

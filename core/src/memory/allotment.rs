@@ -8,14 +8,16 @@ use super::allocation::{Group, Member};
 use super::{Allocation, Pool};
 use crate::Result;
 
-/// Takes requests in order. Dropping it gives back what it has allocated.
+/// Takes requests in order, and allocates nothing until it has seen them all.
 pub(crate) struct Allotment<'a> {
     dedicated: bool,
-    relief: &'a dyn Relief,
-    /// The pool and the size so far of the block that `members` will share.
-    open: Option<(&'a Pool, u64)>,
+    blocks: SmallVec<[Planned<'a>; 1]>,
+}
+
+struct Planned<'a> {
+    pool: &'a Pool,
+    size: u64,
     members: SmallVec<[Member; 1]>,
-    groups: SmallVec<[Arc<Group>; 1]>,
 }
 
 /// What has other caches that may be why a driver has no memory.
@@ -25,42 +27,39 @@ pub(crate) trait Relief {
 
 impl<'a> Allotment<'a> {
     /// Requests that are `dedicated` share neither blocks nor slabs.
-    pub(crate) fn new(dedicated: bool, relief: &'a dyn Relief) -> Self {
-        let (members, groups) = Default::default();
-        Self { dedicated, relief, open: None, members, groups }
+    pub(crate) fn new(dedicated: bool) -> Self {
+        Self { dedicated, blocks: SmallVec::new() }
     }
 
     /// Asks `pool` for `len` bytes, with room for `reserve`, which is no less. Neither is zero.
     #[inline(always)]
     pub(crate) fn add(&mut self, pool: &'a Pool, len: u64, reserve: u64) -> Result<()> {
         let room = pool.room_for(reserve)?;
-        let size = match self.open {
-            Some((own, size))
-                if own == pool
+        match self.blocks.last_mut() {
+            Some(last)
+                if last.pool == pool
                     && !self.dedicated
-                    && size.saturating_add(room) <= pool.largest_small() =>
+                    && last.size.saturating_add(room) <= pool.largest_small() =>
             {
-                size
+                last.members.push(Member::new(last.size, len, room - len));
+                last.size += room;
             }
-            _ => self.close().map(|()| 0)?,
-        };
-        self.open = Some((pool, size + room));
-        self.members.push(Member::new(size, len, room - len));
-        Ok(())
-    }
-
-    fn close(&mut self) -> Result<()> {
-        let Some((pool, size)) = self.open.take() else { return Ok(()) };
-        let block = pool.allocate(size, self.dedicated, self.relief)?;
-        self.groups.push(Group::new(block, std::mem::take(&mut self.members)));
+            _ => {
+                let members = SmallVec::from_buf([Member::new(0, len, room - len)]);
+                self.blocks.push(Planned { pool, size: room, members });
+            }
+        }
         Ok(())
     }
 
     /// The memory of each request, in order.
-    pub(crate) fn finish(mut self) -> Result<Allocations> {
-        self.close()?;
-        self.groups.reverse();
-        Ok(Allocations { groups: self.groups, next: 0 })
+    pub(crate) fn finish(self, relief: &dyn Relief) -> Result<Allocations> {
+        let mut groups = SmallVec::with_capacity(self.blocks.len());
+        for Planned { pool, size, members } in self.blocks {
+            groups.push(Group::new(pool.allocate(size, self.dedicated, relief)?, members));
+        }
+        groups.reverse();
+        Ok(Allocations { groups, next: 0 })
     }
 }
 

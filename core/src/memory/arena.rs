@@ -25,10 +25,10 @@ impl Arena {
         position % STRETCH
     }
 
-    pub(super) fn add(&mut self, slab: Slab) {
+    pub(super) fn add(&mut self, slab: Arc<Slab>) {
         debug_assert!(slab.size < STRETCH);
         self.insert(self.next_slab * STRETCH, slab.size);
-        self.slabs.insert(self.next_slab, Arc::new(slab));
+        self.slabs.insert(self.next_slab, slab);
         self.next_slab += 1;
     }
 
@@ -69,14 +69,12 @@ impl Arena {
         self.insert(start, size);
     }
 
-    /// Takes out the slabs that hold no block.
-    pub(super) fn take_empty(&mut self, slab_size: u64) -> Vec<Arc<Slab>> {
+    /// Takes out a slab that holds no block, if there is one.
+    pub(super) fn take_empty(&mut self, slab_size: u64) -> Option<Arc<Slab>> {
         self.merge_spare();
-        let empty = self.by_size.split_off(&(slab_size, 0));
-        let slab = |(_, start)| {
-            self.by_start.remove(&start).and_then(|_| self.slabs.remove(&(start / STRETCH)))
-        };
-        empty.into_iter().filter_map(slab).collect()
+        let &(size, start) = self.by_size.last().filter(|(size, _)| *size == slab_size)?;
+        self.remove(start, size);
+        self.slabs.remove(&(start / STRETCH))
     }
 
     fn insert(&mut self, start: u64, size: u64) {

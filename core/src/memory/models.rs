@@ -20,9 +20,9 @@ fn pool() -> Pool {
 }
 
 fn allocate(pool: &Pool, len: u64) -> Result<Allocation> {
-    let mut allotment = Allotment::new(false, &());
+    let mut allotment = Allotment::new(false);
     allotment.add(pool, len, len)?;
-    Ok(allotment.finish()?.next().unwrap())
+    Ok(allotment.finish(&())?.next().unwrap())
 }
 
 impl Relief for () {

@@ -202,7 +202,9 @@ impl Pool {
         self.trim_large();
         let _trimming = self.trimming.lock();
         for shard in &self.small {
-            let empty = shard.0.lock().take_empty(self.slab_size);
+            let mut arena = shard.0.lock();
+            let empty = Vec::from_iter(std::iter::from_fn(|| arena.take_empty(self.slab_size)));
+            drop(arena);
             self.release(empty);
         }
     }
@@ -230,7 +232,13 @@ impl Pool {
                 return Ok(Some(block(shard, found)));
             }
         }
-        let Some(slab) = self.reserve(self.slab_size)? else {
+        // A loop that moves from thread to thread takes its slabs along.
+        let mut slab =
+            self.small.iter().find_map(|other| other.0.lock().take_empty(self.slab_size));
+        if slab.is_none() {
+            slab = self.reserve(self.slab_size)?.map(Arc::new);
+        }
+        let Some(slab) = slab else {
             return if thrifty { self.take_large(size, shard, true) } else { Ok(None) };
         };
         let mut arena = self.small[shard].0.lock();

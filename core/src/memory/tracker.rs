@@ -119,10 +119,13 @@ impl Uses {
         self.write.succeeded() && self.reads.pending().next().is_none()
     }
 
-    /// Whether one entry can stand for both.
+    /// Whether one entry should stand for both. With many reads it should not: they would be compared
+    /// now, and copied when it is next split.
     fn is_like(&self, other: &Self) -> bool {
+        const FEW_READS: usize = 4;
         let write = |uses: &Self| if uses.write.succeeded() { 0 } else { uses.write.key() };
         write(self) == write(other)
+            && self.reads.pending().nth(FEW_READS).is_none()
             && self.reads.pending().map(Event::key).eq(other.reads.pending().map(Event::key))
     }
 

@@ -46,6 +46,11 @@ impl Promises {
         self.0.lock().get_mut(number)?.take()
     }
 
+    /// Another share in that ticket's work, which a loss then waits for.
+    pub(crate) fn share(&self, number: usize) -> Option<Ticket> {
+        self.0.lock().get(number)?.clone()
+    }
+
     fn fail(&self, error: &Error) {
         let tickets = std::mem::take(&mut *self.0.lock());
         tickets.into_iter().flatten().for_each(|ticket| ticket.report(Err(error.clone())));

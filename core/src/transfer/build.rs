@@ -97,9 +97,9 @@ impl Engine {
         let _span = self.span(plan.operation, plan.device_shape, plan.options.stream, plan.route);
         let dedicated =
             plan.arrays == Arrays::Writable && self.hardware.info.has_dedicated_writable_memory();
-        let mut allotment = Allotment::new(dedicated, self);
+        let mut allotment = Allotment::new(dedicated);
         self.request(plan.device_shape, plan.arrays, &mut allotment)?;
-        let memory = allotment.finish()?;
+        let memory = allotment.finish(self)?;
         let upload = || {
             // A copy's stream may be another device's.
             let picked = plan

@@ -186,9 +186,9 @@ impl Engine {
 
     /// One allocation from `pool`, with any contents; `len` is not zero.
     pub(super) fn allocate(&self, pool: &Pool, len: u64) -> Result<Allocation> {
-        let mut allotment = Allotment::new(false, self);
+        let mut allotment = Allotment::new(false);
         allotment.add(pool, len, len)?;
-        Ok(allotment.finish()?.next().expect("each request gets an allocation"))
+        Ok(allotment.finish(self)?.next().expect("each request gets an allocation"))
     }
 
     /// Ordinary host memory; `len` is not zero.
@@ -203,11 +203,11 @@ impl Engine {
     ) -> Result<Allocations> {
         // Leaves that are spaced as on the device come down as one copy.
         let alignment = self.hardware.info.alignment().min(256);
-        let mut allotment = Allotment::new(false, self);
+        let mut allotment = Allotment::new(false);
         for len in sizes.into_iter().filter(|&len| len > 0) {
             allotment.add(&self.host, len, len + (len.wrapping_neg() & (alignment - 1)))?;
         }
-        allotment.finish()
+        allotment.finish(self)
     }
 
     /// Pinned memory with any contents; `len` is not zero.

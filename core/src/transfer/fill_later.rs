@@ -35,7 +35,7 @@ pub struct Filler {
 
 struct Leaf {
     shape: Shape,
-    /// There until the leaf has all its bytes, or has failed. A leaf with no bytes never has it.
+    /// There until the leaf has all its bytes, or the filler has failed it. A leaf with no bytes never has it.
     open: Option<Open>,
     defined: Event,
 }
@@ -162,6 +162,8 @@ impl Filler {
         let mut job =
             Job::new("upload", Choice::new(&self.engine, StreamKind::Upload, self.stream));
         job.describe(&leaf.shape, None);
+        let Some(ticket) = self.tickets.share(index) else { return self.engine.hardware.check() };
+        job.work.keep(ticket);
         add(&mut job, &self.engine, open)?;
         open.writes.needs(&job.start());
         let end = open.written.remove(&range.end).unwrap_or(range.end);

@@ -17,8 +17,8 @@ pub unsafe trait ByteSource: Send + Sync + 'static {
     fn read(&self, leaf: usize, offset: u64, out: &mut [u8]) -> Result<()>;
 }
 
-/// Below this, waking other threads costs more than it saves.
-const PARALLEL_FROM: u64 = 256 << 10;
+/// From the start of this range threads that are awake help, and from its end waking them pays.
+const PARALLEL_FROM: Range<u64> = 128 << 10..1 << 20;
 /// One task's bytes. At the upper end, a task has a huge page to itself.
 const TASK: Range<u64> = 64 << 10..2 << 20;
 
@@ -147,7 +147,9 @@ pub(super) unsafe fn run<P: Clone + Into<Part> + Sync>(parts: &[P], streaming: b
     // SAFETY: the caller's guarantee.
     let whole = |it: &P| unsafe { part(it).run(0..part(it).len(), streaming) };
     let total: u64 = parts.iter().map(|it| part(it).len()).sum();
-    if total < PARALLEL_FROM || parallel::threads() == 1 {
+    let shared =
+        total >= PARALLEL_FROM.end || total >= PARALLEL_FROM.start && parallel::in_a_series();
+    if !shared || parallel::threads() == 1 {
         return parts.iter().try_for_each(whole);
     }
     // A copy that fits the cores' own caches is split once, since its parts are over too soon to balance.

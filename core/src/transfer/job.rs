@@ -62,8 +62,9 @@ struct Stretch {
     /// The first of them at the source, and at the destination.
     ends: [(Engine, Allocation); 2],
     count: usize,
-    /// Their bytes, each with its slack.
+    /// Their bytes, and the slack that comes along.
     len: u64,
+    slack: u64,
 }
 
 /// A job that has its streams. It is kept until the job's event completes.
@@ -118,19 +119,19 @@ impl Job {
         (to, dst): (&Engine, &Allocation),
     ) {
         let joins = plan.is_none() && src.slack() == dst.slack() && !dst.is_alone();
-        if let Some(Stretch { ends: [(_, first_src), (_, first_dst)], count, len }) =
+        if let Some(Stretch { ends: [(_, first_src), (_, first_dst)], count, len, slack }) =
             &mut self.stretch
             && joins
             && src.follows(first_src, *count)
             && dst.follows(first_dst, *count)
         {
-            (*count, *len) = (*count + 1, *len + dst.len() + dst.slack());
+            (*count, *len, *slack) = (*count + 1, *len + dst.len(), *slack + dst.slack());
             return;
         }
         self.end_stretch();
         if joins {
             let ends = [(from.local(), src.clone()), (to.local(), dst.clone())];
-            self.stretch = Some(Stretch { ends, count: 1, len: dst.len() + dst.slack() });
+            self.stretch = Some(Stretch { ends, count: 1, len: dst.len(), slack: dst.slack() });
         } else {
             self.reads(src, 0..src.len());
             let (source, destination) = (End::Memory(from, src, 0), End::Memory(to, dst, 0));
@@ -139,9 +140,12 @@ impl Job {
     }
 
     fn end_stretch(&mut self) {
-        if let Some(Stretch { ends: [(from, src), (to, dst)], len, .. }) = self.stretch.take() {
-            self.reads(&src, 0..len);
-            self.work.copy(End::Memory(&from, &src, 0), End::Memory(&to, &dst, 0), len);
+        if let Some(Stretch { ends: [(from, src), (to, dst)], len, slack, .. }) =
+            self.stretch.take()
+        {
+            self.reads(&src, 0..len + slack);
+            self.work.copy(End::Memory(&from, &src, 0), End::Memory(&to, &dst, 0), len + slack);
+            self.work.bytes -= slack;
         }
     }
 

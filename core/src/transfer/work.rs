@@ -17,7 +17,8 @@ use crate::shape::{ArrayShape, MemorySpace};
 #[derive(Clone, Copy)]
 pub(super) enum End<'a> {
     Host(*mut u8),
-    /// An offset in memory that a device reaches, or that the host does.
+    /// An offset in memory that a device reaches, or that the host does. A move may run on through
+    /// the allocation's neighbours in its block, since keeping one keeps them all.
     Memory(&'a Engine, &'a Allocation, u64),
 }
 
