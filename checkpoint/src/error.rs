@@ -108,6 +108,9 @@ fn write_as_text(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
     let left_out = KEPT..text.chars().count().saturating_sub(KEPT);
     text.chars().enumerate().try_for_each(|(at, character)| match character {
         _ if left_out.contains(&at) => f.write_str(if at == KEPT { "..." } else { "" }),
+        '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+            write!(f, "{}", character.escape_default())
+        }
         _ if character.is_control() => write!(f, "{}", character.escape_default()),
         _ => f.write_char(character),
     })

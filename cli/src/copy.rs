@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tensorferry::checkpoint::{self, Checkpoint, LoadOptions, Progress, Reader, SaveOptions};
 use tensorferry::{Device, Layout, Route, TransferOptions};
 
+use crate::output_file;
 use crate::shape::data_bytes;
 use crate::terminal::{self, Report};
 
@@ -19,10 +20,10 @@ const FILE: &str = "file";
 pub(crate) struct Arguments {
     /// A .safetensors or .npy file, or a sharded model's index or folder
     #[arg(value_name = "IN")]
-    input: PathBuf,
+    pub(crate) input: PathBuf,
     /// A .safetensors or .npy file; with --raw, any name
     #[arg(value_name = "OUT")]
-    output: PathBuf,
+    pub(crate) output: PathBuf,
     /// Pass through these devices in order [default: all that are found, but the simulated ones]
     #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
     via: Vec<String>,
@@ -50,6 +51,7 @@ impl Arguments {
             Some(ForcedRoute::Host) => TransferOptions::new().route(Route::Host),
             Some(ForcedRoute::Peer) => TransferOptions::new().route(Route::Peer),
         };
+        let mut ranks = Vec::new();
         for text in &self.layouts {
             if text == "column-major" {
                 options = options.column_major();
@@ -59,6 +61,8 @@ impl Arguments {
                 format!("--layout {text} is neither column-major nor a layout such as {{0,1}}")
             })?;
             let rank = layout.rank();
+            ensure!(!ranks.contains(&rank), "--layout is given twice for rank {rank}");
+            ranks.push(rank);
             if reader.tensors().iter().all(|tensor| tensor.shape().rank() != rank) {
                 terminal::note(&format!("warning: no array has rank {rank}, so {text} is unused"));
             }
@@ -67,13 +71,17 @@ impl Arguments {
         Ok(options)
     }
 
-    /// Refuses now what the save would refuse after all the copying.
+    /// Refuses an output of the wrong kind now, and not after all the copying.
     fn check_output(&self, reader: &Reader) -> Result<()> {
         let (input, output) = (self.input.display(), self.output.display());
         let is = |name| self.output.extension().is_some_and(|own| own.eq_ignore_ascii_case(name));
         ensure!(
             self.raw || is("safetensors") || is("npy"),
             "{output}: the extension chooses the format, and must be .safetensors or .npy"
+        );
+        ensure!(
+            !self.raw || !reader.files().any(|file| output_file::is_same(file, &self.output)),
+            "--raw would write over its input {output}, whose type and shape would be lost"
         );
         let count = reader.tensors().len();
         let single = if self.raw { Some("--raw") } else { is("npy").then_some("a .npy file") };

@@ -25,7 +25,7 @@ mod timeline;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::terminal::Report;
@@ -74,12 +74,32 @@ impl Command {
     }
 }
 
+impl Arguments {
+    /// Starts the timeline, unless it would take the place of a checkpoint.
+    fn timeline(&self) -> Result<Option<Timeline>> {
+        let Some(path) = &self.trace else { return Ok(None) };
+        let files = match &self.command {
+            Command::Copy(copy) => vec![&copy.input, &copy.output],
+            Command::Bench(bench) => bench.file.iter().collect(),
+            _ => Vec::new(),
+        };
+        let name = path.to_string_lossy().to_lowercase();
+        ensure!(
+            ![".safetensors", ".npy", ".index.json"].iter().any(|ending| name.ends_with(ending))
+                && !files.iter().any(|file| output_file::is_same(file, path)),
+            "--trace would write over the checkpoint {}; name a file such as trace.json",
+            path.display()
+        );
+        Timeline::create(path).map(Some)
+    }
+}
+
 fn main() -> ExitCode {
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => return terminal::usage(&error),
     };
-    let errors = match arguments.trace.as_deref().map(Timeline::create).transpose() {
+    let errors = match arguments.timeline() {
         Ok(timeline) => run(&arguments, timeline),
         Err(error) => vec![error],
     };

@@ -15,6 +15,12 @@ pub(crate) struct OutputFile {
     rename: Option<(TempPath, PathBuf)>,
 }
 
+/// Whether two paths lead to one file, which need not be there yet.
+pub(crate) fn is_same(a: &Path, b: &Path) -> bool {
+    let [a, b] = [a, b].map(|path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok());
+    a.is_some() && a == b
+}
+
 /// Standard output or error, if it is the file `old`. Replacing that would lose what goes to it.
 #[cfg(unix)]
 fn standard_stream(old: &fs::Metadata) -> Option<File> {
@@ -37,9 +43,14 @@ impl OutputFile {
         if let Some(file) = old.as_ref().and_then(standard_stream) {
             return Ok(Self { path: path.into(), file, rename: None });
         }
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            let file = File::options().write(true).open(path)?;
+        // Only a regular file is replaced. The system follows a link to nothing, and refuses a folder.
+        let is_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if old.as_ref().map_or(is_folder || path.is_symlink(), |old| !old.is_file()) {
+            let file = File::create(path)?;
             return Ok(Self { path: path.into(), file, rename: None });
+        }
+        if old.as_ref().is_some_and(|old| old.permissions().readonly()) {
+            return Err(io::Error::other("the file is read-only, so it is not replaced"));
         }
         // A symbolic link stays, and its target is replaced.
         let target = if old.is_some() { path.canonicalize() } else { std::path::absolute(path) }?;

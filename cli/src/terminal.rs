@@ -23,7 +23,18 @@ impl Report {
     }
 
     pub(crate) fn print(&self, json: bool) -> Result<()> {
-        if json { print(&format!("{:#}\n", self.json)) } else { print(&self.text) }
+        if !json {
+            return print(&self.text);
+        }
+        // Such characters occur only inside strings, and JSON itself escapes those below a space.
+        let mut text = String::new();
+        for c in format!("{:#}\n", self.json).chars() {
+            match c {
+                ' '.. if steers(c) => text += &format!("\\u{:04x}", u32::from(c)),
+                _ => text.push(c),
+            }
+        }
+        print(&text)
     }
 }
 
@@ -55,11 +66,16 @@ pub(crate) fn usage(message: &clap::Error) -> ExitCode {
     print(&text).inspect_err(error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-/// Spells out the characters that would steer a terminal or reorder a line.
+/// Whether a character would steer a terminal or reorder a line.
+fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Spells out the characters that [steer](steers).
 pub(crate) fn escaped(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if steers(c) {
             shown.extend(c.escape_default());
         } else {
             shown.push(c);

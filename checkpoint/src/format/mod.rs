@@ -2,6 +2,7 @@
 
 mod foreign;
 pub(crate) mod index;
+mod json;
 pub(crate) mod npy;
 pub(crate) mod safetensors;
 

@@ -57,10 +57,19 @@ pub(super) fn read(input: &Input, name: &str) -> Result<Header, Cause> {
         return Err(bad(format_args!("it has {len} bytes, but the limit is {MAX_HEADER}")));
     }
     let (shape, big_endian) = interpret(&parse(&text)?)?;
-    // NumPy ignores what follows the data, which may be further arrays.
     if shape.byte_size() > input.len() - offset {
         let what = format!("its {}", shape.with_default_layout());
         return Err(Cause::truncated(&what, offset + shape.byte_size(), input.len()));
+    }
+    let (end, len) = (offset + shape.byte_size(), input.len());
+    if end < len {
+        return Err(Cause::content(match input.bytes(end, MAGIC.len() as u64)? == MAGIC {
+            true => "the file holds several arrays, one after another; save each to its own".into(),
+            false => format!(
+                "the file has {len} bytes, but its header accounts for only {end}; \
+                 download or copy it again"
+            ),
+        }));
     }
     let tensors = vec![Stored { name: name.to_owned(), shape, offset, big_endian }];
     Ok(Header { tensors, metadata: None })

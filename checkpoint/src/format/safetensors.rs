@@ -5,8 +5,10 @@ use std::io;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
+use serde_json::value::RawValue;
 use tensorferry_core::{ArrayShape, ElementType, Layout};
 
+use super::json::Object;
 use super::{Header, Metadata, Outline, Stored};
 use crate::error::Cause;
 use crate::input::Input;
@@ -57,12 +59,16 @@ fn opens_json(start: &[u8]) -> bool {
 }
 
 /// Row-major, with sub-byte types packed.
-fn stored_shape(element: ElementType, dims: &[u64]) -> tensorferry_core::Result<ArrayShape> {
-    let shape = ArrayShape::new(element, dims)?;
+fn stored_shape(element: ElementType, dims: &[u64]) -> Result<ArrayShape, String> {
+    let shape = ArrayShape::new(element, dims).map_err(|error| error.to_string())?;
+    if !(shape.element_count() % 8 * u64::from(element.bits())).is_multiple_of(8) {
+        return Err(format!("safetensors holds only whole bytes, and {shape} ends within one"));
+    }
     if !element.is_sub_byte() {
         return Ok(shape);
     }
-    shape.with_layout(Layout::row_major(dims.len()).with_element_bits(element.bits()))
+    let packed = Layout::row_major(dims.len()).with_element_bits(element.bits());
+    shape.with_layout(packed).map_err(|error| error.to_string())
 }
 
 fn read_json(input: &Input, start: &[u8]) -> Result<Vec<u8>, Cause> {
@@ -95,11 +101,23 @@ fn check_limit(len: u64) -> Result<(), Cause> {
 /// Reads the header of a file whose first bytes are `start`.
 pub(super) fn read(input: &Input, start: &[u8]) -> Result<Header, Cause> {
     let json = read_json(input, start)?;
-    // This also checks that the tensors' data has the right sizes, and neither gaps nor overlaps.
-    let header: safetensors::tensor::Metadata = serde_json::from_slice(&json)
-        .map_err(|error| Cause::content(format_args!("bad safetensors header: {error}")))?;
     let data_start = LENGTH_BYTES + json.len() as u64;
+    let Object(mut entries) = serde_json::from_slice(&json).map_err(bad)?;
+    let metadata = entries.remove(METADATA_KEY).map_or("null", RawValue::get);
+    let metadata = serde_json::from_str(metadata)
+        .map_err(|error| bad(format_args!("in {METADATA_KEY}: {error}")))?;
+    let (mut tensors, mut infos) = (Vec::new(), Vec::new());
+    for (name, entry) in entries {
+        let (info, shape) =
+            interpret(entry).map_err(|reason| bad(format_args!("tensor {name:?}: {reason}")))?;
+        let offset = data_start.saturating_add(info.data_offsets.0 as u64);
+        infos.push((name.clone(), info));
+        tensors.push(Stored { name, shape, offset, big_endian: false });
+    }
     drop(json);
+    infos.sort_by_key(|(_, info)| info.data_offsets);
+    // This checks that the tensors' data has neither gaps nor overlaps.
+    let header = safetensors::tensor::Metadata::new(None, infos).map_err(bad)?;
     let (needed, len) = (u128::from(data_start) + header.data_len() as u128, input.len());
     if needed > u128::from(len) {
         return Err(Cause::truncated("the data that its header lists", needed, len));
@@ -110,25 +128,27 @@ pub(super) fn read(input: &Input, start: &[u8]) -> Result<Header, Cause> {
              download or copy it again"
         )));
     }
-    let stored = |(name, info): (String, &TensorInfo)| {
-        let bad = |reason: &dyn std::fmt::Display| {
-            Cause::content(format_args!("tensor {name:?}: {reason}"))
-        };
-        let (_, element) = TYPES
-            .into_iter()
-            .find(|(dtype, _)| *dtype == info.dtype)
-            .ok_or_else(|| bad(&format_args!("the type {} is not supported", info.dtype)))?;
-        let dims: Vec<_> = info.shape.iter().map(|&dim| dim as u64).collect();
-        let shape = stored_shape(element, &dims).map_err(|error| bad(&error))?;
-        let offset = data_start + info.data_offsets.0 as u64;
-        Ok(Stored { name, shape, offset, big_endian: false })
-    };
-    let mut tensors =
-        header.tensors().into_iter().map(stored).collect::<Result<Vec<_>, Cause>>()?;
-    // Empty tensors share their offset with a neighbour.
-    tensors.sort_unstable_by(|a, b| (a.offset, &a.name).cmp(&(b.offset, &b.name)));
-    let metadata = header.metadata().clone().map(|pairs| pairs.into_iter().collect());
+    // Empty tensors share their offset with a neighbour, and stay in order of name.
+    tensors.sort_by_key(|tensor| tensor.offset);
     Ok(Header { tensors, metadata })
+}
+
+fn bad(reason: impl std::fmt::Display) -> Cause {
+    Cause::content(format_args!("bad safetensors header: {reason}"))
+}
+
+/// One tensor's entry, and its shape in the file.
+fn interpret(entry: &RawValue) -> Result<(TensorInfo, ArrayShape), String> {
+    let info: TensorInfo = serde_json::from_str(entry.get()).map_err(|error| error.to_string())?;
+    let (_, element) = (TYPES.into_iter().find(|(dtype, _)| *dtype == info.dtype))
+        .ok_or_else(|| format!("the type {} is not supported", info.dtype))?;
+    let dims: Vec<_> = info.shape.iter().map(|&dim| dim as u64).collect();
+    let shape = stored_shape(element, &dims)?;
+    let ((start, end), size) = (info.data_offsets, shape.byte_size());
+    if end.checked_sub(start).is_none_or(|len| len as u64 != size) {
+        return Err(format!("{shape} has {size} bytes, but its offsets are {start} to {end}"));
+    }
+    Ok((info, shape))
 }
 
 /// Lays out a file. Wider types come first, so that every tensor is aligned for its type.
@@ -186,10 +206,7 @@ fn describe(
         let hint = if element == ElementType::C128 { "; save it as .npy" } else { "" };
         return Err(format!("safetensors has no type for {element}{hint}"));
     };
-    if !(shape.element_count() % 8 * u64::from(element.bits())).is_multiple_of(8) {
-        return Err(format!("safetensors holds only whole bytes, and {shape} ends within one"));
-    }
-    let stored = stored_shape(element, shape.dims()).map_err(|error| error.to_string())?;
+    let stored = stored_shape(element, shape.dims())?;
     let too_large = || format!("{shape} is too large for safetensors");
     let dims = shape.dims().iter().map(|&dim| usize::try_from(dim).ok());
     let dims: Vec<_> = dims.collect::<Option<_>>().ok_or_else(too_large)?;

@@ -51,11 +51,16 @@ impl<'a> Blocks<'a> {
         let mut blocks =
             Self { stored, layout, block: cell.clone(), cell, cell_places, device_bits };
         // Eight of anything are whole bytes, so only the ends of the minor dimensions can fall short.
-        for dim in [*order.first()?, device.rank() - 1] {
-            blocks.block[dim] = blocks.cell[dim].checked_mul(8)?;
+        let ends_on_byte = |count: u64, bits: u32| (count % 8 * u64::from(bits)).is_multiple_of(8);
+        let (minor, last) = (*order.first()?, device.rank() - 1);
+        for (dim, count, bits) in
+            [(minor, cell_places, device_bits), (last, blocks.cell[last], stored.stored_bits())]
+        {
+            if !ends_on_byte(count, bits) {
+                blocks.block[dim] = blocks.cell[dim].checked_mul(8)?;
+            }
         }
         let cells_in_row = device.dims()[order[0]].div_ceil(blocks.cell[order[0]]);
-        let ends_on_byte = |count: u64, bits: u32| (count % 8 * u64::from(bits)).is_multiple_of(8);
         let whole_rows = ends_on_byte(cells_in_row * cell_places, device_bits)
             && ends_on_byte(device.dims()[device.rank() - 1], stored.stored_bits());
         whole_rows.then(|| blocks.grown(most))
@@ -66,7 +71,8 @@ impl<'a> Blocks<'a> {
         let dims = self.stored.dims();
         loop {
             let first = self.ranges(&vec![0; dims.len()]);
-            let elements: u64 = first.iter().map(|range| range.end).product();
+            let cells = first.iter().zip(&self.cell).map(|(range, &cell)| range.end.div_ceil(cell));
+            let places = cells.product::<u64>() * self.cell_places;
             let is_cut = |dim: &usize| self.block[*dim] < dims[*dim];
             let next =
                 if self.in_file(&first).run_len() / WRITE_COST < self.on_device(&first).run_len() {
@@ -75,7 +81,9 @@ impl<'a> Blocks<'a> {
                     self.layout.minor_to_major().iter().copied().find(is_cut)
                 };
             match next {
-                Some(dim) if elements * self.stored.element_type().bytes() <= most / 2 => {
+                Some(dim)
+                    if places.saturating_mul(self.stored.element_type().bytes()) <= most / 2 =>
+                {
                     self.block[dim] *= 2;
                 }
                 _ => return self,
@@ -209,6 +217,16 @@ mod tests {
             let first = blocks.ranges(&[0, 0]);
             assert!(blocks.on_device(&first).run_len() >= 512, "{text}");
             assert!(blocks.in_file(&first).run_len() >= 4096, "{text}");
+        }
+    }
+
+    #[test]
+    fn padding_and_large_tiles_keep_to_the_budget() {
+        for text in ["f32[2359296,1]{1,0:T(8,128)}", "f32[4096,4096]{0,1:T(512,512)}"] {
+            let (device, stored) = shapes(text);
+            let blocks = Blocks::new(&device, &stored, 8 << 20).unwrap();
+            let runs = blocks.on_device(&blocks.ranges(&[0, 0]));
+            assert!(4 * runs.run_len() * runs.iter().count() as u64 <= 8 << 20, "{text}");
         }
     }
 

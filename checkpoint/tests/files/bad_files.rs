@@ -75,8 +75,13 @@ fn a_wrong_safetensors_header_is_refused() {
     for (json, cause) in [
         (entry("U8", "1000000000000000", 1_000_000_000_000_000), "truncated"),
         (entry("U8", "3", 3), "accounts for only"),
-        (entry("U8", "5", 4), "invalid shape"),
-        (entry("U8", "4294967296,4294967296", 4), "overflow"),
+        (entry("U8", "5", 4), "tensor \"a\": u8[5]{0} has 5 bytes, but its offsets are 0 to 4"),
+        (entry("F4", "7", 4), "ends within one"),
+        (
+            entry("F32", "1", 4).replace("}}", "},") + &entry("I32", "1", 4)[1..],
+            "\"a\" has two different",
+        ),
+        (entry("U8", "4294967296,4294967296", 4), "too large"),
         (entry("U8", "-4", 4), "bad safetensors header"),
         (entry("Q4", "4", 4), "Q4"),
         (entry("F32", &["1"; 65].join(","), 4), "limit is 64"),
@@ -136,4 +141,15 @@ fn a_socket_is_not_opened() {
     let path = folder.path().join("a.safetensors");
     let _listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
     assert_not_loaded(&path, "not a regular file");
+}
+
+#[test]
+fn bytes_after_a_npy_array_are_not_dropped() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, one) =
+        (folder.path().join("a.npy"), fs::read(fixture("npy/v1-cube-c.npy")).unwrap());
+    for (rest, cause) in [(&one[..], "several arrays"), (b"\n", "accounts for only")] {
+        fs::write(&path, [&one, rest].concat()).unwrap();
+        assert_not_loaded(&path, cause);
+    }
 }

@@ -157,3 +157,35 @@ fn a_closed_shard_that_is_replaced_fails_the_load() {
     fs::rename(&new, &first).unwrap();
     assert_refused(reader.load(&cpu()).unwrap().ready().wait(), &first, "changed or replaced");
 }
+
+#[test]
+fn a_tensor_that_the_index_puts_in_two_shards_is_refused() {
+    let folder = model();
+    let index = folder.path().join(INDEX);
+    fs::write(&index, MAP.replace("}}", r#","a":"1.safetensors"}}"#)).unwrap();
+    assert_loads(&index);
+    fs::write(&index, MAP.replace("}}", r#","a":"3.safetensors"}}"#)).unwrap();
+    assert_refused(load(&index, &cpu()), &index, r#""a" has two different entries"#);
+}
+
+#[test]
+fn an_index_is_found_under_a_variant_name() {
+    for name in ["unet.safetensors.index.fp16.json", "MODEL.SAFETENSORS.INDEX.JSON"] {
+        let folder = model();
+        fs::rename(folder.path().join(INDEX), folder.path().join(name)).unwrap();
+        assert_loads(folder.path());
+    }
+}
+
+#[test]
+fn a_lone_shard_is_not_taken_for_the_model() {
+    for names in [
+        &["unet-00001-of-00002.fp16.safetensors"][..],
+        &["model-00001-of-00002 (1).safetensors"],
+        &["adapter.safetensors", "model-00002-of-00002.safetensors"],
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        names.iter().for_each(|name| write_vectors(&folder.path().join(name), &[("a", vec![1])]));
+        assert_refused(load(folder.path(), &cpu()), folder.path(), "the folder has shards");
+    }
+}

@@ -124,6 +124,7 @@ fn transfer<B: Backend>(backend: &B, stream: &mut B::Stream, batch: &Batch<'_, B
     // SAFETY: pieces are in bounds and disjoint, staging is unmapped and used in its direction, and
     // all earlier work has been waited for. So is this work, even if only part of it was enqueued.
     let enqueued = unsafe { backend.copy(stream, &batch.0) };
+    // Without an event the pieces would be freed under the copy, so recording gets a second try.
     let event = backend.record(stream).or_else(|_| backend.record(stream))?;
     let ended = backend.synchronize(&event);
     Ok(enqueued.and(ended)?)

@@ -40,7 +40,7 @@ pub(crate) struct Arguments {
     leaves: Option<u64>,
     /// Time loading this checkpoint onto a newly opened device
     #[arg(long, required_if_eq("operations", "load"))]
-    file: Option<PathBuf>,
+    pub(crate) file: Option<PathBuf>,
     /// Time these operations on each shape [default: upload,download,copy]
     #[arg(long = "operation", value_name = "OPERATION", value_delimiter = ',')]
     operations: Vec<Operation>,

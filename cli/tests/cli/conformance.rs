@@ -90,3 +90,15 @@ fn a_required_name_that_nothing_has_fails_the_run() {
         assert_eq!(utf8(&run.get_output().stderr).contains("is required"), status == 1, "{name}");
     }
 }
+
+#[test]
+fn json_spells_out_what_would_steer_a_terminal() {
+    let (folder, name) = (Folder::new(), "x\u{9b}31m\u{202e}\u{7f}");
+    let run = folder.command(&format!("conformance --json --device {name}")).assert().code(1);
+    let text = utf8(&run.get_output().stdout);
+    assert!(text.is_ascii() && !text.contains('\u{7f}'), "{text:?}");
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(&text).unwrap()["results"][0]["device"],
+        name
+    );
+}

@@ -86,3 +86,15 @@ fn a_trace_to_redirected_output_loses_nothing() {
         "{log}"
     );
 }
+
+#[cfg(unix)]
+#[test]
+fn a_link_stays_and_a_read_only_file_is_kept() {
+    let folder = Folder::new();
+    std::os::unix::fs::symlink("trace.json", folder.path("link")).unwrap();
+    folder.text("shape f32[] --trace link");
+    assert!(folder.path("link").is_symlink() && slices(&folder).is_empty());
+    let read_only = std::os::unix::fs::PermissionsExt::from_mode(0o444);
+    std::fs::set_permissions(folder.path("trace.json"), read_only).unwrap();
+    folder.refuses("shape f32[] --trace link", 1, "read-only");
+}
