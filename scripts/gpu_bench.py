@@ -40,7 +40,7 @@ def dense(program: str) -> None:
         "upload-pinned": finished(lambda: gpu.copy_(pinned, non_blocking=True)),
         "download-pinned": finished(lambda: pinned.copy_(gpu, non_blocking=True)),
     }
-    on_gpu = jax.device_put(array)
+    on_gpu = jax.device_put(array, jax.devices("gpu")[0])
     by_jax = {
         "upload": median_seconds(lambda: jax.device_put(array).block_until_ready()),
         # JAX caches an array's host value, so each download needs a new array.

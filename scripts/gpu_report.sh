@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests and times the GPU backends with prebuilt binaries, and writes a report. It needs no Rust and
-# no network, and its steps' time limits add up to less than 8 minutes. A backend without a device is
+# no network, and its steps' time limits add up to less than 9 minutes. A backend without a real GPU is
 # reported as skipped.
 #
 # Usage: gpu_report.sh BINARIES [REPORT]
@@ -33,20 +33,21 @@ run() {
     echo "Host: $(nproc) cores, $(lscpu | sed -n 's/^Model name: *//p')"
     step "Devices" 10 "$program" devices
     local found backend devices=()
-    found=$(timeout 10 "$program" devices --json)
+    found=$(timeout 10 "$program" devices)
     for backend in cuda vulkan wgpu; do
-        if ! grep -q "\"$backend:0\"" <<<"$found"; then
-            printf '\n# %s: skipped, it has no device\n' "$backend"
+        if ! grep -Eq "^$backend:0 +(discrete|integrated)" <<<"$found"; then
+            printf '\n# %s: skipped, it has no real GPU\n' "$backend"
             continue
         fi
         devices+=(--device "$backend:0")
         step "Kernel example on $backend" 10 "$binaries/kernel-$backend"
     done
     if ((${#devices[@]} == 0)); then
-        printf '\nFAILED: no GPU backend has a device.\n'
+        printf '\nFAILED: no backend has a real GPU.\n'
         return 1
     fi
     step "Conformance" 190 "$program" conformance "${devices[@]}"
+    step "Cases that need gigabytes" 60 "$program" conformance "${devices[@]}" --big --filter past_32_bits
     step "256 MiB on every GPU backend" 40 \
         "$program" bench 'f32[8192,8192]' 'f32[8192,8192]{0,1}' "${devices[@]}" --seconds 0.3
     if [[ ${devices[1]} == cuda:0 ]]; then

@@ -6,17 +6,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
-use cudarc::driver::sys::{CUcontext, CUdevice};
-use tensorferry_core::backend::ExitGuard;
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+use tensorferry_core::backend::ExitPass;
 use tensorferry_core::{Error, Result};
 
 use crate::driver::{Driver, call};
 use crate::error::Failure;
 use crate::event::EventPool;
-
-/// Only frees take a pass. A wait that was refused one would release host memory that a copy still
-/// uses.
-static EXIT: ExitGuard = ExitGuard::new("cuda");
+use crate::process::{self, EXIT};
 
 /// Every object holds one of these, so that it can be dropped after its backend.
 pub(crate) struct Context {
@@ -49,8 +46,7 @@ impl Context {
         raw: CUcontext,
         owner: Option<Owner>,
     ) -> Arc<Self> {
-        EXIT.install();
-        Arc::new(Self {
+        let context = Arc::new(Self {
             driver,
             id: format!("cuda:{ordinal}"),
             ordinal,
@@ -60,15 +56,23 @@ impl Context {
             host_work_allowed: Arc::new(RwLock::new(true)),
             lost: OnceLock::new(),
             owner: owner.map_or_else(OnceLock::new, OnceLock::from),
-        })
+        });
+        process::watch(&context);
+        context
     }
 
     /// Makes the context current until the result is dropped.
-    pub(crate) fn enter(&self) -> Result<Restore> {
-        match self.lost.get() {
-            Some(error) => Err(error.clone()),
-            None => self.bind().map_err(|failure| self.error(failure)),
+    pub(crate) fn enter(&self) -> Result<Current> {
+        let pass = self.pass()?;
+        if process::is_draining() {
+            return Err(Error::driver(format!("a call on {}", self.id), "the process is exiting"));
         }
+        self.bind(pass).map_err(|failure| self.error(failure))
+    }
+
+    /// Leave to call the driver on a device that still works.
+    fn pass(&self) -> Result<ExitPass> {
+        self.lost.get().map_or_else(|| EXIT.pass(), |lost| Err(lost.clone()))
     }
 
     /// Makes driver calls with the context current.
@@ -80,27 +84,32 @@ impl Context {
     /// Asks after queued work. CUDA has no failure that ends one piece of work and spares the rest,
     /// so any failure here loses the device, whether or not its code is a known sticky one.
     pub(crate) fn observe<T>(&self, calls: impl FnOnce() -> Result<T, Failure>) -> Result<T> {
-        match self.lost.get() {
-            Some(error) => Err(error.clone()),
-            None => self.bind().and_then(|_current| calls()).map_err(|failure| self.lose(failure)),
-        }
+        self.bind(self.pass()?).and_then(|_current| calls()).map_err(|failure| self.lose(failure))
+    }
+
+    /// Waits for all the work in the context.
+    pub(crate) fn drain(&self) {
+        // SAFETY: the call takes no pointer.
+        self.free(|driver| unsafe { call!(driver, cuCtxSynchronize()) });
     }
 
     /// Frees an object, also on a lost device. A `Drop` has nobody to report a failure to.
     pub(crate) fn free(&self, calls: impl FnOnce(&Driver) -> Result<(), Failure>) {
-        let Ok(_pass) = EXIT.pass() else { return };
-        if let Ok(_current) = self.bind() {
+        if let Ok(Ok(_current)) = EXIT.pass().map(|pass| self.bind(pass)) {
             let _ = calls(self.driver);
         }
     }
 
-    fn bind(&self) -> Result<Restore, Failure> {
+    fn bind(&self, pass: ExitPass) -> Result<Current, Failure> {
         let restore = Restore::new(self.driver)?;
         if restore.previous != self.raw {
             // SAFETY: the context lives as long as `self`.
             unsafe { call!(self.driver, cuCtxSetCurrent(self.raw)) }?;
         }
-        Ok(restore)
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+        // SAFETY: the pointer is to a local.
+        let relaxed = unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        Ok(Current { capture_mode: relaxed.ok().map(|()| mode), restore, _pass: pass })
     }
 
     /// Turns a failure into an error. A sticky one loses the device.
@@ -126,6 +135,27 @@ impl Drop for Context {
         for event in self.events.drain() {
             // SAFETY: a pooled event is ours, and nothing else names it.
             self.free(|driver| unsafe { call!(driver, cuEventDestroy_v2(event)) });
+        }
+    }
+}
+
+/// A thread's stay in the driver, with one context current.
+///
+/// Its capture mode is relaxed meanwhile. Otherwise a graph capture on any other thread would make
+/// our waits and allocations fail, and they in turn would spoil the capture.
+#[must_use]
+pub(crate) struct Current {
+    /// The mode to go back to.
+    capture_mode: Option<u32>,
+    restore: Restore,
+    _pass: ExitPass,
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        if let Some(mode) = &mut self.capture_mode {
+            // SAFETY: the pointer is to a field.
+            unsafe { (self.restore.driver.cuThreadExchangeStreamCaptureMode)(mode) };
         }
     }
 }

@@ -66,6 +66,8 @@ functions! {
         fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
         fn cuCtxGetCurrent(*mut CUcontext);
         fn cuCtxSetCurrent(CUcontext);
+        fn cuCtxSynchronize();
+        fn cuThreadExchangeStreamCaptureMode(*mut c_uint);
         fn cuCtxEnablePeerAccess(CUcontext, c_uint);
         fn cuMemAlloc_v2(*mut u64, usize);
         fn cuMemFree_v2(u64);
@@ -79,6 +81,7 @@ functions! {
         fn cuLaunchHostFunc(CUstream, unsafe extern "system" fn(*mut c_void), *mut c_void);
         fn cuStreamCreate(*mut CUstream, c_uint);
         fn cuStreamDestroy_v2(CUstream);
+        fn cuStreamIsCapturing(CUstream, *mut c_uint);
         fn cuStreamSynchronize(CUstream);
         fn cuStreamWaitEvent(CUstream, CUevent, c_uint);
         fn cuEventCreate(*mut CUevent, c_uint);

@@ -14,6 +14,7 @@ mod error;
 mod event;
 pub mod interop;
 mod memory;
+mod process;
 mod stream;
 
 pub use device::{CudaBackend, devices};

@@ -136,7 +136,11 @@ impl Context {
 
     /// Marks the device as lost. Drivers may report success afterwards, so we remember.
     pub(crate) fn lose(&self, call: &str, code: vk::Result) -> Error {
-        let error = || Error::device_lost(&self.id, format!("{call} gave {}", error::name(code)));
+        let error = || {
+            // Memory is free of a queue's work only once a wait for that has returned, with any result.
+            self.queues.iter().for_each(|queue| queue.wait_out(&self.device));
+            Error::device_lost(&self.id, format!("{call} gave {}", error::name(code)))
+        };
         self.lost.get_or_init(error).clone()
     }
 

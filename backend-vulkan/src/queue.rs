@@ -109,6 +109,16 @@ impl Queue {
         drop(released);
     }
 
+    /// Waits for all that was submitted to a lost device. The caller holds a pass.
+    pub(crate) fn wait_out(&self, device: &ash::Device) {
+        /// Vulkan promises that the wait ends. This is for drivers that break that.
+        const NANOSECONDS: u64 = 1_000_000_000;
+        let (semaphores, values) = ([self.timeline], [self.submitted.load(SeqCst)]);
+        let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
+        // SAFETY: the timeline is this device's, and lives as long as it does.
+        _ = unsafe { device.wait_semaphores(&info, NANOSECONDS) };
+    }
+
     /// Waits until `deadline` at most for all that was submitted to a closed context.
     pub(crate) fn drain(&self, context: &Context, deadline: Instant) {
         // A submission that began before the context closed still holds the lock. So may the user,

@@ -116,12 +116,10 @@ impl Stream {
             return Ok(false);
         }
         let (commands, _pass) = self.commands()?;
-        for (at, size) in pieces(range) {
+        for (at, size) in fill_pieces(memory.start + range.start..memory.start + range.end) {
             let (device, word) = (&self.context.device, word.to_le());
             // SAFETY: the caller keeps the range in bounds and alive, and both its ends are aligned.
-            unsafe {
-                device.cmd_fill_buffer(commands, memory.buffer, memory.start + at, size, word)
-            };
+            unsafe { device.cmd_fill_buffer(commands, memory.buffer, at, size, word) };
         }
         Ok(true)
     }
@@ -230,6 +228,13 @@ fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
     range.step_by(LONGEST_REGION as usize).map(move |at| (at, (end - at).min(LONGEST_REGION)))
 }
 
+/// As [`pieces`], with all but a short first one starting at a multiple of 16. NVIDIA's driver has
+/// filled the wrong bytes for a long range that does not.
+fn fill_pieces(range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+    let aligned = range.start.next_multiple_of(16).min(range.end);
+    pieces(range.start..aligned).chain(pieces(aligned..range.end))
+}
+
 impl Drop for Stream {
     fn drop(&mut self) {
         if process::unforked().is_err() {
@@ -252,6 +257,13 @@ impl fmt::Debug for Stream {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_fill_starts_at_a_multiple_of_16() {
+        assert_eq!(fill_pieces(4..8196).collect::<Vec<_>>(), [(4, 12), (16, 8180)]);
+        assert_eq!(fill_pieces(4..8).collect::<Vec<_>>(), [(4, 4)]);
+        assert_eq!(fill_pieces(32..8224).collect::<Vec<_>>(), [(32, 8192)]);
+    }
 
     #[test]
     fn long_ranges_are_split_without_gaps() {

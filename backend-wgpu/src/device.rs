@@ -149,7 +149,8 @@ unsafe impl Backend for WgpuBackend {
 
     fn synchronize(&self, event: &WgpuEvent) -> Result<()> {
         let _pass = EXIT.pass()?;
-        while !self.context.wait(event.0, None)? {}
+        // A wait holds a lock that the user's `present` and `destroy` need.
+        while !self.context.wait(event.0, Some(Duration::from_millis(2)))? {}
         Ok(())
     }
 

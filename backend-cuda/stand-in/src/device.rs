@@ -16,7 +16,9 @@ pub(crate) fn check(device: c_int) -> Result {
 extern "C" fn cuInit(flags: u32) -> Code {
     entry("cuInit", |_| {
         require(flags == 0, INVALID_VALUE, "flags must be 0")?;
-        INITIALISED_BY.get_or_init(std::process::id);
+        if INITIALISED_BY.set(std::process::id()).is_ok() {
+            crate::process::end_at_exit();
+        }
         Ok(())
     })
 }

@@ -16,6 +16,7 @@ mod copy;
 mod device;
 mod kernel;
 mod memory;
+mod process;
 mod schedule;
 mod state;
 mod stream;

@@ -123,6 +123,7 @@ fn enter(name: &'static str) -> Result<MutexGuard<'static, State>> {
         }
         Some(_) => {}
     }
+    crate::process::admit(name)?;
     let mut state = State::lock();
     state.count(name);
     match state.injected.get(name).or(state.injected.get("*")) {

@@ -11,6 +11,7 @@ mod example;
 mod interop;
 mod loading;
 mod misuse;
+mod process;
 mod stand_in;
 
 use std::process::ExitCode;
@@ -60,6 +61,7 @@ fn all_cases() -> Vec<Case> {
             interop::events_pass_both_ways,
             interop::mistakes_are_refused,
             loading::a_missing_ordinal_is_explained,
+            process::an_exit_during_transfers_is_clean,
         ]
     };
     const BATCH: &str = "cuMemcpyBatchAsync";
@@ -87,6 +89,7 @@ fn all_cases() -> Vec<Case> {
             loading::an_unknown_code_is_reported,
             loading::a_child_forked_before_first_use_opens_the_gpu,
             loading::a_child_forked_after_use_gets_an_error,
+            process::a_graph_capture_elsewhere_stops_no_transfer,
             misuse::contexts,
             misuse::memory,
             misuse::batches,

@@ -48,6 +48,11 @@ pub(crate) fn lose(gpu: c_int) {
     control!(standInLose(gpu => c_int, ILLEGAL_ADDRESS => u32));
 }
 
+/// Starts or ends a graph capture in global mode.
+pub(crate) fn capture(on: bool) {
+    control!(standInCapture(on => bool));
+}
+
 pub(crate) fn unlink_peers() {
     control!(standInLinkPeers(false => bool));
 }

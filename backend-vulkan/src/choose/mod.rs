@@ -108,7 +108,8 @@ pub(crate) fn memory_type(
         let has = |wanted| u64::from(flags.contains(wanted));
         let (local, cached) = (has(Memory::DEVICE_LOCAL), has(Memory::HOST_CACHED));
         match (purpose, is_unified(kind)) {
-            (Purpose::Device, true) => [local, heap_size, has(MAPPABLE), cached],
+            // It is all the same RAM, of which a driver may call only a small part local.
+            (Purpose::Device, true) => [heap_size, local, has(MAPPABLE), cached],
             // The window through which the host sees a card's memory may be small.
             (Purpose::Device, false) => [local, heap_size, 1 - has(Memory::HOST_VISIBLE), 0],
             (_, true) => [cached, has(MAPPABLE), 1 - local, heap_size],

@@ -123,7 +123,7 @@ fn integrated_gpus_are_written_directly_and_read_if_cached() {
     let amd = [("L", all), ("VO", 6 * GIB), ("LVO", all), ("VOC", 6 * GIB)];
     assert_eq!(choices(IntegratedGpu, &amd), ([2, 3, 3], HostAccess::Write));
     let small_window = [("L", 2 * GIB), ("VO", all), ("LVO", 256 * MIB), ("VOC", all)];
-    assert_eq!(choices(IntegratedGpu, &small_window), ([0, 3, 3], HostAccess::None));
+    assert_eq!(choices(IntegratedGpu, &small_window), ([3, 3, 3], HostAccess::ReadWrite));
 }
 
 #[test]

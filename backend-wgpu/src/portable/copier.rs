@@ -26,25 +26,37 @@ impl Copier {
         context: &Context,
         batch: &[CopyOp<'_, WgpuMemory, WgpuStaging>],
     ) -> Result<()> {
-        let commands = context.encode(|encoder| {
-            let mut unaligned = Vec::new();
-            for Move { src, src_at, dst, dst_at, len } in batch.iter().map(Move::from) {
-                let copy = Bytes { src: (&src.buffer, src_at), dst: (&dst.buffer, dst_at), len };
-                if !(src_at | dst_at | len).is_multiple_of(WORD) {
-                    unaligned.push(copy);
-                } else if src.buffer == dst.buffer {
-                    self.bounce(context, encoder, copy)?;
-                } else {
-                    encoder.copy_buffer_to_buffer(&src.buffer, src_at, &dst.buffer, dst_at, len);
+        /// Metal loses the device at a few thousand unsubmitted command buffers, and a round makes three.
+        const ROUNDS_IN_A_SUBMISSION: usize = 64;
+        let (mut aligned, mut unaligned) = (Vec::new(), Vec::new());
+        for Move { src, src_at, dst, dst_at, len } in batch.iter().map(Move::from) {
+            let copy = Bytes { src: (&src.buffer, src_at), dst: (&dst.buffer, dst_at), len };
+            let is_aligned = (src_at | dst_at | len).is_multiple_of(WORD);
+            if is_aligned { &mut aligned } else { &mut unaligned }.push(copy);
+        }
+        let mut rounds = plan::plan(unaligned).into_iter().peekable();
+        loop {
+            let commands = context.encode(|encoder| {
+                for copy @ Bytes { src, dst, len } in aligned.drain(..) {
+                    if src.0 == dst.0 {
+                        self.bounce(context, encoder, copy)?;
+                    } else {
+                        encoder.copy_buffer_to_buffer(src.0, src.1, dst.0, dst.1, len);
+                    }
                 }
+                for round in rounds.by_ref().take(ROUNDS_IN_A_SUBMISSION) {
+                    self.shift(context, encoder, &round)?;
+                }
+                if rounds.peek().is_none() {
+                    pass_on_downloads(encoder, batch);
+                }
+                Ok(())
+            })?;
+            context.submit([commands])?;
+            if rounds.peek().is_none() {
+                return Ok(());
             }
-            for round in plan::plan(unaligned) {
-                self.shift(context, encoder, &round)?;
-            }
-            pass_on_downloads(encoder, batch);
-            Ok(())
-        })?;
-        context.submit([commands]).map(drop)
+        }
     }
 
     /// wgpu refuses a copy within one buffer, so it goes out and back.

@@ -14,6 +14,8 @@ use crate::memory::{Move, WgpuMemory};
 
 type RawEncoder = <Api as hal::Api>::CommandEncoder;
 
+/// Some Vulkan drivers have kept a region's size in 32 bits.
+const LONGEST_REGION: u64 = 1 << 30;
 const COPY_BOTH: BufferUses = BufferUses::COPY_SRC.union(BufferUses::COPY_DST);
 
 /// Submits a batch.
@@ -51,9 +53,12 @@ pub(crate) unsafe fn copy(context: &Context, mut batch: Vec<Move<'_>>) -> Result
         let both = both.filter_map(|(memory, _)| memory.block.as_deref());
         barrier(encoder, both, BufferUses::COPY_DST, COPY_BOTH);
         for group in groups() {
-            let regions = group.iter().filter_map(|copy| {
-                let size = BufferSize::new(copy.len)?;
-                Some(hal::BufferCopy { src_offset: copy.src_at, dst_offset: copy.dst_at, size })
+            let regions = group.iter().flat_map(|copy| {
+                (0..copy.len).step_by(LONGEST_REGION as usize).filter_map(|done| {
+                    let size = BufferSize::new(LONGEST_REGION.min(copy.len - done))?;
+                    let (src_offset, dst_offset) = (copy.src_at + done, copy.dst_at + done);
+                    Some(hal::BufferCopy { src_offset, dst_offset, size })
+                })
             });
             let (src, dst) = (raw(group[0].src)?, raw(group[0].dst)?);
             // SAFETY: the caller vouches for the ranges, and the buffers are in the copy states.

@@ -174,8 +174,14 @@ fn has_fill<B: Backend>(rig: &Rig<B>) -> Step {
 
 fn fill_writes_its_range_alone<B: Backend>(rig: &Rig<B>) -> Step {
     const SIZE: usize = MIB + 4098;
-    let fills =
-        [(0..4, 0x0403_0201), (12..40, 0), (260..MIB + 8, 0x1122_3344), (MIB + 64..SIZE - 2, 0)];
+    // One is a multiple of 16 bytes that does not start at one, which a driver has got wrong.
+    let fills = [
+        (0..4, 0x0403_0201),
+        (12..40, 0),
+        (260..8452, 0x5566_7788),
+        (9000..MIB + 8, 0x1122_3344),
+        (MIB + 64..SIZE - 2, 0),
+    ];
     for (index, &space) in rig.info.memory_spaces().iter().cycle().take(4).enumerate() {
         let mut expected = rig.pattern(1, SIZE);
         let (memory, mut stream) = (rig.memory_in(space, SIZE)?, rig.stream(KINDS[index])?);

@@ -1,16 +1,25 @@
 //! Passes events between the device and the user's streams.
 
 use cudarc::driver::{CudaEvent, CudaStream};
-use tensorferry_core::{Device, Event, Result, native};
+use tensorferry_core::{Device, Error, Event, Result, native};
 
 use super::{context_of, shared_context};
 use crate::CudaBackend;
 use crate::driver::call;
 use crate::stream::{POLL, Stream};
 
-/// An event for the end of the work that is on your `stream` now.
+/// An event for the end of the work that is on your `stream` now. A stream that is being
+/// captured into a graph is refused, since its work is not running.
 pub fn record_event(device: &Device, stream: &CudaStream) -> Result<Event> {
     let context = shared_context(device, stream, "stream")?;
+    let mut status = 0;
+    // SAFETY: the stream is borrowed, and the pointer is to a local.
+    context.run(|driver| unsafe {
+        call!(driver, cuStreamIsCapturing(stream.cu_stream(), &mut status))
+    })?;
+    if status != 0 {
+        return Err(Error::invalid("the stream is being captured into a graph; end that first"));
+    }
     // SAFETY: the stream is borrowed and of this context, and the event is recorded at once.
     unsafe {
         let event = crate::event::Event::record(context, stream.cu_stream(), POLL)?;

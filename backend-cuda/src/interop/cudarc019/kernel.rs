@@ -50,7 +50,12 @@ impl Scope {
 /// The kernels touch no buffer but the operands, and write only the outputs. Work on other streams is
 /// joined back into this one. Neither the stream nor a span is used after `enqueue` returns, so a
 /// `CudaSlice` that is allocated on the stream must be dropped by then. `enqueue` does not wait for
-/// other work of the device.
+/// other work of the device, or start a capture. Spans are cast only to types that their bytes are
+/// valid for.
+///
+/// cudarc does not order this stream with your own `CudaSlice`s. Before a kernel uses one, call
+/// `scope.stream().join(slice.stream())`; before you use or drop it again, give the returned event to
+/// [`export_event`](super::export_event).
 pub unsafe fn launch(
     launch: Launch<'_>,
     enqueue: impl FnOnce(&Scope) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,

@@ -105,7 +105,8 @@ impl Drop for Lent {
 ///
 /// # Safety
 /// The memory is only read, and only by work that is put on `stream`, or joined into it, while the
-/// result lives. For the per-thread stream, the result is dropped on this thread.
+/// result lives. For the per-thread stream, the result is dropped on this thread. Spans are cast
+/// only to types that their bytes are valid for.
 pub unsafe fn lend(buffer: &Buffer, stream: &Arc<CudaStream>) -> Result<Lent> {
     let loan = buffer.lend()?;
     export_event(loan.device(), &loan.ready(), stream)?;
