@@ -33,7 +33,7 @@ fn shapes(criterion: &mut Criterion) {
 
 fn layouts(criterion: &mut Criterion) {
     let cpu = tensorferry::open("cpu:0").unwrap();
-    for text in LAYOUT_CHANGES {
+    for text in LAYOUT_CHANGES.lines() {
         let shape: ArrayShape = text.parse().unwrap();
         let (source, destination) = (&*noise(shape.byte_size()), noise(shape.byte_size()));
         let host = ArrayRef::from_bytes(source, shape.with_default_layout()).unwrap();

@@ -9,17 +9,7 @@ use tensorferry::{ArrayRef, ArrayShape, Device, TransferOptions};
 use threadteam::{Exec, Pool};
 
 /// Device shapes for a row-major host array.
-pub(crate) const LAYOUT_CHANGES: [&str; 9] = [
-    "f32[4096,4096]{0,1}",
-    "f32[4099,4093]{0,1}",
-    "bf16[4096,8192]{0,1}",
-    "u8[8192,8192]{0,1}",
-    "f64[2048,4096]{0,1}",
-    "f32[32,64,96,96]{1,3,2,0}",
-    "u8[128,416,416,3]{2,1,3,0}",
-    "bf16[8,1024,32,128]{3,1,2,0}",
-    "f32[16,16,16,16,16,16]{2,0,4,1,3,5}",
-];
+pub(crate) const LAYOUT_CHANGES: &str = include_str!("layouts.txt");
 
 /// A name, and one call to time.
 pub(crate) type Contender<'a> = (&'static str, Box<dyn FnMut() + 'a>);

@@ -32,7 +32,7 @@ fn layouts(cpu: &Device) {
         "| Upload, GB/s | tensorferry | memcpy | ndarray | strided-perm |\n|---|---|---|---|---|"
     );
     let mut log_sum = 0.0;
-    for text in LAYOUT_CHANGES {
+    for text in LAYOUT_CHANGES.lines() {
         let shape: ArrayShape = text.parse().unwrap();
         let source = &*noise(shape.byte_size());
         let times = medians(
@@ -91,26 +91,34 @@ fn paged_cache(cpu: &Device) {
     println!("Paged cache: {:.2} of a memcpy loop over the same pages", times[1] / times[0]);
 }
 
-/// Uploads 256 bytes and waits, over and over, on one thread and on two with a stream each.
+/// Uploads 256 bytes and waits, over and over, on one thread and on two with a stream each. Two
+/// threads with a device each share nothing, and so show what the machine's cores allow.
 fn two_threads(cpu: &Device) {
     const CALLS: usize = 50_000;
-    let run = |threads: usize| {
+    let run = |devices: &[&Device]| {
         std::thread::scope(|scope| {
-            for index in 0..threads {
+            for (index, device) in devices.iter().enumerate() {
                 scope.spawn(move || {
                     let (options, bytes) =
                         (TransferOptions::new().stream(StreamId::upload(index)), [7_u8; 256]);
                     (0..CALLS).for_each(|_| {
-                        cpu.upload_with(&bytes, &options).unwrap().ready().wait().unwrap()
+                        device.upload_with(&bytes, &options).unwrap().ready().wait().unwrap()
                     });
                 });
             }
         });
     };
-    let times = medians([("one", Box::new(|| run(1)) as _), ("two", Box::new(|| run(2)) as _)]);
-    let (each, gain) = (times[0] / CALLS as f64 * 1e9, 2.0 * times[0] / times[1]);
+    let other = &tensorferry::open("cpu:1").unwrap();
+    let times = medians([
+        ("one", Box::new(|| run(&[cpu])) as _),
+        ("two", Box::new(|| run(&[cpu, cpu])) as _),
+        ("apart", Box::new(|| run(&[cpu, other])) as _),
+    ]);
+    let each = times[0] / CALLS as f64 * 1e9;
+    let [shared, apart] = [times[1], times[2]].map(|time| 2.0 * times[0] / time);
     println!(
-        "Small uploads: {each:.0} ns on one thread; two threads reach {gain:.2} times its rate"
+        "Small uploads: {each:.0} ns on one thread; two threads reach {shared:.2} times its rate, \
+         and {apart:.2} with a device each"
     );
 }
 

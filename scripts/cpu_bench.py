@@ -28,6 +28,18 @@ from measure import LAYOUT_CHANGES, Row, bench, geometric_mean, median_seconds, 
 
 ROUNDS = 3
 WAYS = ("upload", "download")
+OTHER_LAYOUTS = [
+    "bf16[4096,8192]{1,0:T(8,128)(2,1)}",
+    "s4[8192,8192]{1,0:E(4)}",
+    "f32[50257,768]{0,1}",
+    "f32[256,2048,7,7]{1,3,2,0}",
+    "u8[6000000,10]{0,1}",
+    "f32[1000000,4,4]{1,2,0}",
+    "s4[8192,8192]{0,1:E(4)}",
+    "u8[4096,4096,3]{2,0,1}",
+    "u8[500000,10,12]{1,2,0}",
+    "f32[1024,1024]{0,1}",
+]
 # Only the width matters to a copy.
 WIDTHS = {"u8": np.uint8, "bf16": np.int16, "f32": np.float32, "f64": np.float64}
 jax.config.update("jax_enable_x64", True)
@@ -39,6 +51,12 @@ def cpu(program: str, *arguments: str, seconds: str = "0.3", simd: str | None = 
     env = {name: value for name, value in os.environ.items() if name not in WARM_MALLOC}
     env |= {"TENSORFERRY_SIMD": simd} if simd else {}
     return bench(program, "--device", "cpu:0", "--seconds", seconds, *arguments, env=env)
+
+
+def medians(program: str, *arguments: str) -> list[Row]:
+    """For each row, the run with the median ratio: the machine's speed drifts between rows."""
+    runs = [cpu(program, *arguments, seconds="0.1") for _ in range(5)]
+    return [sorted(rows, key=lambda row: row.ratio)[2] for rows in zip(*runs, strict=True)]
 
 
 def put(array: Any) -> object:
@@ -122,8 +140,8 @@ def variants(program: str) -> None:
         "Nine layout changes, staged": cpu(program, *LAYOUT_CHANGES, *both, "--staged"),
         "Nine layout changes, AVX2 at most": cpu(program, *LAYOUT_CHANGES, *both, simd="avx2"),
     }
-    for shape in ("bf16[4096,8192]{1,0:T(8,128)(2,1)}", "s4[8192,8192]{1,0:E(4)}"):
-        cases[f"`{shape}`"] = cpu(program, shape, *both)
+    for shape in OTHER_LAYOUTS:
+        cases[f"`{shape}`"] = medians(program, shape, *both)
 
     def mean(rows: list[Row], operation: str) -> str:
         ratios = [row.ratio for row in rows if row.operation == operation]
@@ -146,16 +164,18 @@ def small(program: str) -> None:
     cells = [f"{own * 1e6:.2f}", f"{peer * 1e6:.1f}", f"{peer / own:.0f}"]
     print_table("Upload 256 bytes and wait, µs", ["tensorferry", "JAX", "Times as fast"], [cells])
 
-    rows = []
+    table = []
     for count in (1_000, 10_000, 100_000, 1_000_000):
-        (row,) = cpu(program, "--leaves", str(count), "--operation", "upload")
-        rows.append([f"{count:,}", f"{row.seconds / count * 1e9:.0f}", f"{1 / row.ratio:.1f}"])
-    print_table("Upload leaves of 1 KiB", ["Leaves", "ns a leaf", "Times one memcpy"], rows)
+        rows = medians(program, "--leaves", str(count))
+        costs = [f"{row.seconds / count * 1e9:.0f} ns, {1 / row.ratio:.1f}×" for row in rows]
+        table.append([f"{count:,}", *costs])
+    title = "Leaves of 1 KiB: the cost of each, and the whole as a multiple of one memcpy"
+    print_table(title, ["Leaves", "Upload", "Download", "Duplicate"], table)
 
 
 def sizes(program: str) -> None:
     powers = range(10, 31)
-    rows = cpu(program, *(f"u8[{1 << power}]" for power in powers))
+    rows = medians(program, *(f"u8[{1 << power}]" for power in powers))
     ratios = [[row.ratio for row in rows if row.operation == way] for way in (*WAYS, "copy")]
     cells = [[f"{ratio:.2f}" for ratio in column] for column in ratios]
     for column, found in zip(cells, ratios, strict=True):
