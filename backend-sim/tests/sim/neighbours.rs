@@ -116,3 +116,13 @@ fn a_tuple_that_is_refused_allocates_nothing() {
         Ok(())
     });
 }
+
+#[test]
+fn a_download_in_several_jobs_ends_with_the_last() {
+    lab(|lab| {
+        let (sim, _) = lab.open(SimOptions::default());
+        let value = leaves_of([40 << 20, 300, 40 << 20, 7])?;
+        assert!(sim.upload(&value)?.download()?.wait()? == value);
+        Ok(())
+    });
+}

@@ -19,11 +19,19 @@ pub(crate) unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
 /// Copies a part of a larger whole on this thread. [`streams`] gives `streaming`.
 ///
 /// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
+/// As for [`std::ptr::copy_nonoverlapping`]. With `streaming`, the thread calls [`fence`] before
+/// anything else touches the destination.
 #[inline]
 pub(crate) unsafe fn copy_part(src: *const u8, dst: *mut u8, len: usize, streaming: bool) {
+    let ends = Ends { src, dst };
     // SAFETY: the caller's promise.
-    unsafe { Writer { machine: Machine::get(), streaming }.copy_here(Ends { src, dst }, len) }
+    unsafe {
+        if streaming && len >= 4 * LINE {
+            Writer { machine: Machine::get(), streaming }.stream(ends, len, &mut Ahead::none());
+        } else {
+            cached(ends, len);
+        }
+    }
 }
 
 /// Whether an output of this size is best written past the cache.
@@ -76,7 +84,7 @@ impl Writer<'_> {
     /// # Safety
     /// As for [`std::ptr::copy_nonoverlapping`].
     #[inline]
-    pub(super) unsafe fn copy_here(self, ends: Ends, len: usize) {
+    unsafe fn copy_here(self, ends: Ends, len: usize) {
         // SAFETY: the caller's promise, and the machine's kernels suit this CPU.
         unsafe {
             if self.streaming && len >= LEAST_STREAMED {

@@ -29,5 +29,6 @@ mod walk;
 
 pub(crate) use dense::{copy, copy_part, streams};
 pub(crate) use geometry::Geometry;
+pub(crate) use kernels::fence;
 pub(crate) use plan::Plan;
 pub(crate) use stripes::Stripes;

@@ -10,18 +10,19 @@ use crate::shape::{ElementType, MemorySpace, Shape};
 use crate::stream::Event;
 use crate::{Error, Result};
 
-/// Gathers the leaves of one operation into jobs of about one staging chunk. Small leaves then share
+/// Gathers the leaves of one operation into jobs of about `limit` bytes. Small leaves then share
 /// submissions and an event, and a leaf waits neither for a large neighbour nor for its inputs.
 pub(super) struct Batches<'a> {
     new_job: &'a dyn Fn() -> Job,
     /// Open jobs with their inputs and sizes: one for leaves whose input is there, one for the others.
     open: [Option<(Job, Event, u64)>; 2],
     limit: u64,
+    all_bytes: u64,
 }
 
 impl<'a> Batches<'a> {
-    pub(super) fn new(engine: &Engine, new_job: &'a dyn Fn() -> Job) -> Self {
-        Self { new_job, open: [None, None], limit: engine.staging.chunk_size() as u64 }
+    pub(super) fn new(limit: u64, all_bytes: u64, new_job: &'a dyn Fn() -> Job) -> Self {
+        Self { new_job, open: [None, None], limit, all_bytes }
     }
 
     /// The job for `bytes` more, whose source is defined by `input`.
@@ -44,6 +45,7 @@ impl<'a> Batches<'a> {
             job.start();
         }
         let (job, ..) = self.open[slot].insert(((self.new_job)(), input.clone(), 0));
+        job.work.all_bytes = self.all_bytes;
         job.deps.needs(input);
     }
 
@@ -110,12 +112,13 @@ impl Engine {
             job.describe(plan.device_shape, plan.route);
             job
         };
+        let chunk = self.staging.chunk_size() as u64;
         let mut builder = Builder {
             engine: self,
             memory,
             arrays: plan.arrays,
-            leaves: Batches::new(self, new_job.unwrap_or(&upload)),
-            tables: new_job.map(|_| Batches::new(self, &upload)),
+            leaves: Batches::new(chunk, plan.device_shape.byte_size(), new_job.unwrap_or(&upload)),
+            tables: new_job.map(|_| Batches::new(chunk, 0, &upload)),
             define,
         };
         let built = builder.node(plan.device_shape);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::build::Batches;
 use super::job::{Borrows, Choice, Job};
 use super::upload::is_object;
 use super::work::{End, plan_between};
@@ -11,8 +12,12 @@ use crate::literal::{ArrayMut, Literal};
 use crate::memory::{Allocation, Content, Node, ShapedBuffer, Share};
 use crate::relayout::{Geometry, Plan};
 use crate::shape::{ArrayShape, ElementType, Shape};
-use crate::stream::{Event, Pending};
+use crate::stream::{Deps, Event, Pending};
 use crate::{Error, Result};
+
+/// A download of many leaves starts on the first of them while it lists the others. Its jobs are long,
+/// because only within one does the host's work overlap the device's.
+const BATCH: u64 = 64 << 20;
 
 /// A literal of `shape` in host `memory`, which is there unless the shape has no bytes.
 ///
@@ -81,8 +86,6 @@ impl Engine {
         };
         let sizes = shape.leaves().map(Shape::byte_size);
         let mut memory = self.host_memories(sizes)?;
-        let mut job = self.download_job(value, options);
-        job.deps.needs(&value.defined);
         let mut plans = Vec::new();
         if shape != value.device_shape {
             // Planning can fail, so it comes before any read is recorded.
@@ -94,17 +97,23 @@ impl Engine {
                 }
             }
         }
-        let mut plans = plans.into_iter();
+        let (mut plans, new_job) = (plans.into_iter(), || self.download_job(value, options));
+        let (mut batches, mut all) =
+            (Batches::new(BATCH, shape.byte_size(), &new_job), Deps::default());
         let literal = assemble(value, &shape, &mut |leaf, shape| {
             let to = leaf.memory().and_then(|from| {
                 let to = memory.next()?;
+                let job = batches.job(&value.defined, to.len());
                 job.move_leaf((self, from), plans.next().flatten(), (self, &to));
+                all.needs(&job.event);
                 Some(to)
             });
-            // SAFETY: the memory was sized for the shape, and `Pending` hides it until the job is done.
+            // SAFETY: the memory was sized for the shape, and `Pending` hides it until the jobs are done.
             unsafe { literal_in(shape, to) }
         });
-        Ok(Pending::new(job.start(), literal))
+        batches.finish();
+        let done = if all.len() == 0 { value.defined.clone() } else { all.join() };
+        Ok(Pending::new(done, literal))
     }
 
     /// Downloads an array into the caller's memory, and waits.

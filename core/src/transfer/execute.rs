@@ -79,7 +79,7 @@ impl Work {
         writer: &Lane<'_>,
         after: &[Arc<Fence>],
     ) -> Result<Vec<Arc<Fence>>> {
-        let streaming = relayout::streams(self.bytes);
+        let streaming = relayout::streams(self.bytes.max(self.all_bytes));
         let mut fences = Vec::new();
         // SAFETY: the caller's guarantee is what each of these steps needs.
         unsafe {

@@ -89,7 +89,7 @@ impl Part {
         )
     }
 
-    /// Runs the bytes `cut` of the part, or all of a planned one.
+    /// Runs the bytes `cut` of the part, or all of a planned one. With `streaming`, a fence follows.
     #[inline(always)]
     unsafe fn run(&self, cut: Range<u64>, streaming: bool) -> Result<()> {
         let len = (cut.end - cut.start) as usize;
@@ -144,13 +144,19 @@ fn repeat(mut pattern: [u8; 16], offset: u64, out: &mut [u8]) {
 /// writes what it reads: no other part either.
 pub(super) unsafe fn run<P: Clone + Into<Part> + Sync>(parts: &[P], streaming: bool) -> Result<()> {
     let part = |part: &P| -> Part { part.clone().into() };
-    // SAFETY: the caller's guarantee.
+    let fenced = |result: Result<()>| {
+        if streaming {
+            relayout::fence();
+        }
+        result
+    };
+    // SAFETY: the caller's guarantee, and each thread's share ends with a fence.
     let whole = |it: &P| unsafe { part(it).run(0..part(it).len(), streaming) };
     let total: u64 = parts.iter().map(|it| part(it).len()).sum();
     let shared =
         total >= PARALLEL_FROM.end || total >= PARALLEL_FROM.start && parallel::in_a_series();
     if !shared || parallel::threads() == 1 {
-        return parts.iter().try_for_each(whole);
+        return fenced(parts.iter().try_for_each(whole));
     }
     // A copy that fits the cores' own caches is split once, since its parts are over too soon to balance.
     let shares = parallel::threads() as u64 * if total <= TASK.end { 1 } else { 2 };
@@ -180,11 +186,11 @@ pub(super) unsafe fn run<P: Clone + Into<Part> + Sync>(parts: &[P], streaming: b
     tasks.extend((first < parts.len()).then_some((first..parts.len(), None)));
     let outcome = Mutex::new(Ok(()));
     parallel::for_each(tasks.len(), &|task| {
-        let result = match tasks[task].clone() {
+        let result = fenced(match tasks[task].clone() {
             (run, None) => parts[run].iter().try_for_each(whole),
             // SAFETY: the caller's guarantee, and the cuts of a part are disjoint.
             (run, Some(cut)) => unsafe { part(&parts[run.start]).run(cut, streaming) },
-        };
+        });
         if result.is_err() {
             *outcome.lock() = result;
         }

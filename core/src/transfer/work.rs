@@ -98,6 +98,8 @@ pub(super) struct Work {
     pub(super) through_host: bool,
     /// The bytes written.
     pub(super) bytes: u64,
+    /// The bytes that the whole operation writes, if this is one of its batches.
+    pub(super) all_bytes: u64,
     memory: SmallVec<[Allocation; 2]>,
     owners: Vec<Box<dyn Send>>,
 }

@@ -107,7 +107,7 @@ pub(super) fn best(cap: Option<&str>) -> &'static Kernels {
 
 /// Orders this thread's streaming stores before all that it does next.
 #[inline]
-pub(super) fn fence() {
+pub(crate) fn fence() {
     // SAFETY: every x86-64 CPU has the instruction.
     #[cfg(target_arch = "x86_64")]
     unsafe {
