@@ -14,7 +14,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `TENSORFERRY_REQUIRE=vulkan,cuda:1` | These backends or devices must open: a registered one that is absent fails instead of skipping |
+//! | `TENSORFERRY_REQUIRE=vulkan,cuda:1` | Of the suite's backends or devices, these fail instead of skipping if they are absent |
 //! | `TENSORFERRY_TIMEOUT=60` | Seconds after which a case has hung |
 //! | `TENSORFERRY_SEED=0` | Chooses the data and the random cases |
 //! | `TENSORFERRY_PROGRAMS=100` | How many random programs each device gets |

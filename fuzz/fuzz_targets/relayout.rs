@@ -53,7 +53,20 @@ impl Side {
         Ok(Self { shape: base.clone(), byte_strides: Some(strides), first, length })
     }
 
-    /// The place of an element in the block, in bits.
+    /// The place of each element in the block, in bits and in row-major order.
+    fn places(&self) -> Vec<usize> {
+        let (dims, mut index) = (self.shape.dims(), vec![0; self.shape.rank()]);
+        let place = |_| {
+            let place = self.place(&index);
+            if let Some(dim) = (0..dims.len()).rfind(|&dim| index[dim] + 1 < dims[dim]) {
+                index[dim] += 1;
+                index[dim + 1..].fill(0);
+            }
+            place
+        };
+        (0..self.shape.element_count()).map(place).collect()
+    }
+
     fn place(&self, index: &[u64]) -> usize {
         let Some(strides) = &self.byte_strides else {
             let offset = self.shape.element_offset(index).unwrap() as usize;
@@ -88,33 +101,39 @@ impl Side {
     }
 
     /// A block with a value for each element, zeros for padding, and [`GUARD`] everywhere else.
-    fn filled(&self) -> Vec<u8> {
+    fn filled(&self, places: &[usize]) -> Vec<u8> {
         let mut block = vec![GUARD; self.length + GUARD_BYTES];
         if self.byte_strides.is_none() {
             block[self.first..self.length].fill(0);
         }
-        for (count, index) in indices(&self.shape).enumerate() {
-            let mixed = (count as u128 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
-            self.write(&mut block, &index, mixed ^ mixed >> 67);
+        for (number, &place) in places.iter().enumerate() {
+            let mixed =
+                (number as u128 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+            self.write(&mut block, place, mixed ^ mixed >> 67);
         }
         block
     }
 
-    fn read(&self, block: &[u8], index: &[u64]) -> u128 {
-        let place = self.place(index);
-        let bits = (place..place + self.shape.stored_bits() as usize).rev();
-        bits.fold(0, |value, bit| value << 1 | u128::from(block[bit / 8] >> (bit % 8) & 1))
+    fn read(&self, block: &[u8], place: usize) -> u128 {
+        let (bits, mut bytes) = (self.shape.stored_bits() as usize, [0; 16]);
+        let span = &block[place / 8..(place + bits).div_ceil(8)];
+        bytes[..span.len()].copy_from_slice(span);
+        u128::from_le_bytes(bytes) >> (place % 8)
     }
 
     /// Writes the low bits of `value`, extended as a typed read would (S4).
-    fn write(&self, block: &mut [u8], index: &[u64], value: u128) {
-        let (element, place) = (self.shape.element_type(), self.place(index));
+    fn write(&self, block: &mut [u8], place: usize, value: u128) {
+        let (element, bits) = (self.shape.element_type(), self.shape.stored_bits() as usize);
         let spare = 128 - if element == ElementType::Pred { 1 } else { element.bits() };
         let value = match value << spare {
             high if element.is_signed_integer() => (high as i128 >> spare) as u128,
             high => high >> spare,
         };
-        for bit in 0..self.shape.stored_bits() as usize {
+        if bits >= 8 {
+            return block[place / 8..][..bits / 8]
+                .copy_from_slice(&value.to_le_bytes()[..bits / 8]);
+        }
+        for bit in 0..bits {
             let (byte, shift) = (&mut block[(place + bit) / 8], (place + bit) % 8);
             *byte = *byte & !(1 << shift) | ((value >> bit) as u8 & 1) << shift;
         }
@@ -128,7 +147,7 @@ fn run(input: &mut Unstructured) -> Result<()> {
     }
     let (mut dims, mut room) = (Vec::new(), MAX_ELEMENTS);
     for _ in 0..input.int_in_range(0..=6)? {
-        let largest = room.min(*input.choose(&[3, 9, 70, 300])?);
+        let largest = room.min(*input.choose(&[3, 4, 9, 17, 70, 300, 3000])?);
         let dim = largest - input.int_in_range(0..=largest)?;
         room /= dim.max(1);
         dims.push(dim);
@@ -136,14 +155,15 @@ fn run(input: &mut Unstructured) -> Result<()> {
     let base = ArrayShape::new(element, dims).unwrap();
     let (from, to) = (Side::new(input, &base, false)?, Side::new(input, &base, true)?);
 
-    let (source, mut expected) = (from.filled(), to.filled());
-    for index in indices(&base) {
-        to.write(&mut expected, &index, from.read(&source, &index));
+    let (read, written) = (from.places(), to.places());
+    let (source, mut expected) = (from.filled(&read), to.filled(&[]));
+    for (&read, &written) in read.iter().zip(&written) {
+        to.write(&mut expected, written, from.read(&source, read));
     }
     let mut found = vec![GUARD; expected.len()];
     from.view(&source).copy_to(to.view_mut(&mut found)).unwrap();
-    let difference = found.iter().zip(&expected).position(|(a, b)| a != b);
-    assert_eq!(difference, None, "a byte differs after copying {from:?} to {to:?}");
+    let difference = || found.iter().zip(&expected).position(|(a, b)| a != b);
+    assert!(found == expected, "byte {:?} differs after copying {from:?} to {to:?}", difference());
     Ok(())
 }
 
@@ -174,14 +194,4 @@ fn layout(input: &mut Unstructured, base: &ArrayShape) -> Result<Layout> {
             layout.with_element_bits(if element == ElementType::Pred { 1 } else { element.bits() });
     }
     Ok(layout.with_tail_padding(*input.choose(&[1, 1, 7, 64])?))
-}
-
-fn indices(shape: &ArrayShape) -> impl Iterator<Item = Vec<u64>> {
-    (0..shape.element_count()).map(|mut rest| {
-        let mut index = shape.dims().to_vec();
-        for at in index.iter_mut().rev() {
-            (*at, rest) = (rest % *at, rest / *at);
-        }
-        index
-    })
 }

@@ -64,6 +64,18 @@ pub(super) struct Blueprint<'a> {
     pub(super) arrays: Arrays,
 }
 
+impl<'a> Blueprint<'a> {
+    /// For a value that is no copy of another.
+    pub(super) fn from_host(
+        operation: &'static str,
+        [shape, device_shape]: [&'a Shape; 2],
+        options: &'a TransferOptions,
+        arrays: Arrays,
+    ) -> Self {
+        Self { operation, shape, device_shape, options, route: None, arrays }
+    }
+}
+
 /// What memory a new value's arrays get.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Arrays {

@@ -55,14 +55,8 @@ impl Engine {
         options: &TransferOptions,
     ) -> Result<(ShapedBuffer, Filler)> {
         let (shape, device_shape) = &self.shapes_for(shape, options)?;
-        let plan = Blueprint {
-            operation: "reserve",
-            shape,
-            device_shape,
-            options,
-            route: None,
-            arrays: Arrays::Immutable,
-        };
+        let plan =
+            Blueprint::from_host("reserve", [shape, device_shape], options, Arrays::Immutable);
         let (mut leaves, mut tickets) = (Vec::new(), Vec::new());
         let value = self.build(&plan, None, |_, shape, memory| {
             let open = memory.as_ref().zip(shape.as_array()).map(|(memory, shape)| Open {

@@ -111,14 +111,8 @@ impl Engine {
         self.admit(options)?;
         let shape = &value.shape().with_default_layout();
         let device_shape = &self.device_shape(shape, options)?;
-        let plan = Blueprint {
-            operation: "upload",
-            shape,
-            device_shape,
-            options,
-            route: None,
-            arrays: Arrays::Immutable,
-        };
+        let plan =
+            Blueprint::from_host("upload", [shape, device_shape], options, Arrays::Immutable);
         let mut leaves = HostLeaf::all_of(value);
         let mut kept_by = Event::ready();
         self.build(&plan, None, |batches, shape, memory| match (leaves.next(), shape, memory) {
@@ -155,14 +149,8 @@ impl Engine {
         check_plain(laid_out)?;
         let shape = &laid_out.with_default_layout();
         let device_shape = &self.device_shape(shape, options)?;
-        let plan = Blueprint {
-            operation: "upload",
-            shape,
-            device_shape,
-            options,
-            route: None,
-            arrays: Arrays::Immutable,
-        };
+        let plan =
+            Blueprint::from_host("upload", [shape, device_shape], options, Arrays::Immutable);
         let mut leaves = laid_out.leaves().enumerate();
         self.build(&plan, None, |batches, shape, memory| match (leaves.next(), shape, memory) {
             (Some((leaf, Shape::Array(from))), Shape::Array(to), Some(memory)) => {
@@ -183,14 +171,7 @@ impl Engine {
     /// A new value that reads as zero, for making writable.
     pub(crate) fn zeros(&self, shape: &Shape, options: &TransferOptions) -> Result<ShapedBuffer> {
         let (shape, device_shape) = &self.shapes_for(shape, options)?;
-        let plan = Blueprint {
-            operation: "fill",
-            shape,
-            device_shape,
-            options,
-            route: None,
-            arrays: Arrays::Writable,
-        };
+        let plan = Blueprint::from_host("fill", [shape, device_shape], options, Arrays::Writable);
         self.build(&plan, None, |batches, _, memory| {
             let Some(memory) = memory else { return Ok(Node::NOTHING) };
             let job = job_for(batches, &memory);
