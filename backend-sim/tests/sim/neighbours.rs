@@ -118,11 +118,20 @@ fn a_tuple_that_is_refused_allocates_nothing() {
 }
 
 #[test]
-fn a_download_in_several_jobs_ends_with_the_last() {
+fn a_download_in_several_jobs_waits_for_each() {
     lab(|lab| {
         let (sim, _) = lab.open(SimOptions::default());
         let value = leaves_of([40 << 20, 300, 40 << 20, 7])?;
-        assert!(sim.upload(&value)?.download()?.wait()? == value);
+        let mut buffer = sim.upload(&value)?.try_into_mut().unwrap();
+        buffer.ready().wait()?;
+        let (hold, first) = (sim.hold([StreamId::upload(0)])?, [Region::new(0, 0, 4)]);
+        buffer.write_regions(&pattern(0, 4), &first, &on(StreamId::upload(0)))?;
+        let read = buffer.download_with(&on(StreamId::download(0)))?;
+        // This write waits for the read of the last leaf, which is not held.
+        buffer.fill_ranges([(3, 0..1)], 0, &on(StreamId::upload(1)))?.wait()?;
+        assert!(matches!(read.event().wait_timeout(A_WHILE), Err(Error::TimedOut { .. })));
+        hold.release();
+        assert!(read.wait()? == value);
         Ok(())
     });
 }
