@@ -8,8 +8,7 @@ use tensorferry_core::backend::{
 use tensorferry_core::{Error, MemorySpace, Result};
 
 use crate::memory::CpuMemory;
-use crate::stream::Copy;
-use crate::stream::{CpuEvent, CpuStream};
+use crate::stream::{Copy, CpuEvent, CpuStream};
 
 /// How many CPU devices can be opened. They differ only in having their own streams and pools.
 const COUNT: usize = 64;

@@ -17,15 +17,14 @@ fn three(device: &Device) -> Result<Buffer> {
 }
 
 /// Without addresses there is no table, and a read of the tuple is one of all its block.
-fn each_kind() -> [SimOptions; 2] {
-    [SimOptions::default(), SimOptions::default().with_addresses(false)]
+fn each_kind_and_leaf() -> impl Iterator<Item = (SimOptions, usize)> {
+    let kinds = [SimOptions::default(), SimOptions::default().with_addresses(false)];
+    kinds.into_iter().flat_map(|kind| [0, 1, 2].map(|leaf| (kind.clone(), leaf)))
 }
 
 #[test]
 fn a_donated_leaf_waits_for_a_read_of_its_tuple() {
-    for (options, leaf) in
-        each_kind().into_iter().flat_map(|it| [0, 1, 2].map(|at| (it.clone(), at)))
-    {
+    for (options, leaf) in each_kind_and_leaf() {
         lab(move |lab| {
             let (sim, _) = lab.open(options);
             let (tuple, hold) = (three(&sim)?, sim.hold([HELD])?);
@@ -42,9 +41,7 @@ fn a_donated_leaf_waits_for_a_read_of_its_tuple() {
 
 #[test]
 fn a_donated_leaf_does_not_wait_for_reads_of_its_neighbours() {
-    for (options, leaf) in
-        each_kind().into_iter().flat_map(|it| [0, 1, 2].map(|at| (it.clone(), at)))
-    {
+    for (options, leaf) in each_kind_and_leaf() {
         lab(move |lab| {
             let (sim, _) = lab.open(options);
             let (mut leaves, hold) = (three(&sim)?.leaves()?, sim.hold([HELD])?);

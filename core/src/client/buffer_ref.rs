@@ -90,8 +90,12 @@ impl BufferRef {
     /// A claim on the value, so that it is neither freed nor donated during a call.
     pub(super) fn live(&self) -> Result<Live> {
         let live = self.state.live.lock().clone();
-        live.ok_or_else(|| Error::Deleted {
-            what: format!("the buffer {} on {}", self.state.shape.brief(), self.state.device),
+        live.ok_or_else(|| {
+            Error::deleted(format_args!(
+                "the buffer {} on {}",
+                self.state.shape.brief(),
+                self.state.device
+            ))
         })
     }
 

@@ -212,7 +212,7 @@ impl Allocation {
         self.member().is_writable.store(false, Ordering::Relaxed);
         let (mut writes, mut tracker) = (Deps::default(), self.group.tracker.lock());
         tracker.writes(self.in_block(0..self.len()), &mut writes);
-        if self.group.len() == 1 {
+        if self.is_alone() {
             tracker.forget_ranges();
         }
         drop(tracker);

@@ -3,7 +3,7 @@
 //! A lane that is loaded or stored reaches on into the next record. Stores go in rising order, so
 //! each puts right what the one before wrote too far, and `portable` moves the last records.
 
-use super::vector::{LANE, Vector, interleave, tiles};
+use super::vector::{LANE, Vector, interleave, pick_from, tiles};
 use super::{Ahead, Axis, Ends, Pattern, Weave, portable, with_constant};
 
 /// Zips or unzips 9 to 15 rows of bytes, as if there were 16.
@@ -83,11 +83,7 @@ unsafe fn permute_as<V: Vector, const K: usize>(ends: Ends, pattern: Pattern, ah
                 *input = V::load(ends.src.add(at + k * LANE));
             }
             for (k, picks) in picks.iter().enumerate() {
-                let mut output = V::splat(&[0; LANE]);
-                for (input, indices) in inputs.iter().zip(picks) {
-                    output = output.or(input.pick(V::splat(indices)));
-                }
-                output.store(ends.dst.add(at + k * LANE));
+                pick_from(&inputs, picks).store(ends.dst.add(at + k * LANE));
             }
             at += step;
         }

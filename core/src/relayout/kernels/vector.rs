@@ -307,6 +307,22 @@ const fn picks<const K: usize>(zips: bool) -> [[[[u8; LANE]; K]; K]; 4] {
     picks
 }
 
+/// One vector of the bytes that `picks` takes from each of `inputs`.
+#[inline(always)]
+pub(super) unsafe fn pick_from<V: Vector, const K: usize>(
+    inputs: &[V; K],
+    picks: &[[u8; LANE]; K],
+) -> V {
+    // SAFETY: the caller's promise that the processor has `V`; no pointer is used.
+    unsafe {
+        let mut output = V::splat(&[0; LANE]);
+        for (input, indices) in inputs.iter().zip(picks) {
+            output = output.or(input.pick(V::splat(indices)));
+        }
+        output
+    }
+}
+
 /// Zips or unzips `K` rows: one lane of each row makes `K` lanes of the woven one.
 #[inline(always)]
 unsafe fn shuffle<V: Vector, const ZIP: bool, const K: usize>(
@@ -334,10 +350,7 @@ unsafe fn shuffle<V: Vector, const ZIP: bool, const K: usize>(
                     };
                 }
                 for (k, picks) in picks.iter().enumerate() {
-                    let mut output = V::splat(&[0; LANE]);
-                    for (input, indices) in inputs.iter().zip(picks) {
-                        output = output.or(input.pick(V::splat(indices)));
-                    }
+                    let output = pick_from(&inputs, picks);
                     match ZIP {
                         true => output.store_lanes(at.dst.add(k * LANE), K * LANE),
                         false => output.store(at.dst.wrapping_offset(k as isize * stride)),
